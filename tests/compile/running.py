@@ -58,18 +58,24 @@ def filled(program, case):
     return buffers
 
 
-def run(program, case, donate=False):
-    """The outputs. Nothing may be written outside a buffer, or to an input that was not donated."""
+def outputs(program, case, donate=False):
+    """Run on any device. An input that was not donated must stay as it was."""
     inputs = filled(program, case)
     plan = program.plan(frozenset(), frozenset(range(len(inputs)) if donate else ()))
     launch = plan.prepare(inputs, case.scalars)
     launch.run(lambda: ())
-    assert all(buffer.is_intact for buffer in program.device.buffers), "a byte outside a buffer was written"
     for buffer, values in zip(() if donate else inputs, case.inputs, strict=False):
         assert buffer.read(values.dtype, values.shape).tobytes() == values.tobytes(), "an input was overwritten"
     results = dict(zip(plan.positions, launch.results, strict=True))
-    outputs = zip(case.graph.outputs, case.graph.results, strict=True)
-    return [results[position].read(node.dtype.numpy, case.measure(node.shape)) for position, node in outputs]
+    wanted = zip(case.graph.outputs, case.graph.results, strict=True)
+    return [results[position].read(node.dtype.numpy, case.measure(node.shape)) for position, node in wanted]
+
+
+def run(program, case, donate=False):
+    """The outputs, from a device with fences. Nothing may be written outside a buffer."""
+    found = outputs(program, case, donate)
+    assert all(buffer.is_intact for buffer in program.device.buffers), "a byte outside a buffer was written"
+    return found
 
 
 class Expected:
