@@ -1,5 +1,8 @@
 """jit: the tensors that a function reads and writes without being given them."""
 
+import gc
+import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -28,6 +31,93 @@ def test_a_closed_over_tensor_is_followed_however_it_changes():
     assert f(x).tolist() == [5, 15]
     model.w = Tensor([8.0, 9.0])
     assert f(x).tolist() == [80, 90]
+
+
+class Scaler:
+    def __init__(self):
+        self.layers = [SimpleNamespace(weights={"w": Tensor(2)})]
+
+    def __call__(self, x):
+        return x * self.layers[0].weights["w"]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        jit,
+        lambda model: jit(model.__call__),
+        lambda model: jit(lambda x: model(x)),
+        lambda model: counted(lambda x: model(x)),
+        lambda model: counted(jit(model.__call__)),
+        lambda model: jit(partial(Scaler.__call__, model)),
+        lambda model: partial(jit(lambda given, x: given(x)), model),
+    ],
+)
+def test_a_replaced_tensor_is_noticed_though_the_old_one_lives(wrap):
+    model, x = Scaler(), Tensor(10)
+    f, (layer,) = wrap(model), model.layers
+    old = layer.weights["w"]
+    assert f(x).item() == 20
+    layer.weights["w"] = Tensor(3)
+    assert f(x).item() == 30
+    model.layers[0] = SimpleNamespace(weights={"w": Tensor(4)})
+    assert f(x).item() == 40
+    model.layers = [SimpleNamespace(weights={"w": Tensor(5)})]
+    assert f(x).item() == 50
+    model.layers[0].weights = {"w": old}
+    assert f(x).item() == 20
+
+
+def test_buffers_that_are_swapped_outside_need_two_traces():
+    grid = SimpleNamespace(now=Tensor([1]), next=Tensor([0]), unused=Tensor([0]))
+    step = counted(lambda: grid.next.assign(grid.now * 2))
+    for _ in range(6):
+        step()
+        grid.now, grid.next, grid.unused = grid.next, grid.now, Tensor([0])
+    assert (grid.now.item(), step.traces) == (64, 2)
+
+
+@pytest.mark.parametrize("as_attributes", [True, False])
+def test_buffers_that_are_swapped_inside_are_swapped_on_every_call(as_attributes):
+    now, later = Tensor([1]), Tensor([0])
+    grid = SimpleNamespace(now=now, later=later)
+
+    def with_attributes():
+        grid.now, grid.later = grid.later.assign(grid.now * 2), grid.now
+
+    def with_names():
+        nonlocal now, later
+        now, later = later.assign(now * 2), now
+
+    step = jit(with_attributes if as_attributes else with_names)
+    with pytest.warns(UserWarning, match="rebinds a name, an attribute or an item"):
+        for _ in range(6):
+            step()
+    assert (grid.now if as_attributes else now).item() == 64
+
+
+def test_the_ways_to_a_tensor_keep_nothing_alive():
+    class Model:
+        def __init__(self):
+            self.w, self.scale = Tensor(2), lambda x: x * self.w
+
+        @jit
+        def __call__(self, x):
+            return self.scale(x)
+
+    model = Model()
+    assert model(Tensor(3)).item() == 6
+    link = weakref.ref(model)
+    del model
+    gc.collect()
+    assert link() is None
+
+
+def test_the_search_for_tensors_ends_on_rings_data_and_dead_proxies():
+    model = SimpleNamespace(w=Tensor(2), data=[[n] for n in range(20_000)], gone=weakref.proxy(Scaler()))
+    model.itself = model
+    f = counted(lambda x: x * model.w)
+    assert [f(Tensor(n)).item() for n in (1, 2)] == [2, 4] and f.traces == 1
 
 
 def test_two_weights_that_start_equal_stay_two():

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dis
 import inspect
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 from types import CellType, CodeType, ModuleType
 from typing import Any
 from weakref import ref
@@ -20,19 +20,18 @@ def bindings(function: Callable[..., Any]) -> list[Binding]:
     function = getattr(function, "__func__", function)
     if not inspect.isfunction(function):
         return []
-    readers = [partial(function.__globals__.get, name) for name in set(_globals_read(function.__code__))]
-    readers += [partial(_contents, cell) for cell in function.__closure__ or ()]
+    readers = [partial(function.__globals__.get, name) for name in globals_read(function.__code__)]
+    readers += [partial(contents_of, cell) for cell in function.__closure__ or ()]
     return [(read, _holder(read())) for read in readers if not isinstance(read(), ModuleType)]
 
 
-def _globals_read(code: CodeType) -> Iterator[str]:
-    yield from (one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL")
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _globals_read(inner)
+@lru_cache(maxsize=1024)
+def globals_read(code: CodeType) -> frozenset[str]:
+    own = frozenset(one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL")
+    return own.union(*(globals_read(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
-def _contents(cell: CellType) -> Any:
+def contents_of(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # the name is not yet bound
