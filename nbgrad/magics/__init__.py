@@ -11,10 +11,12 @@ from typing import Any
 
 from nbgrad.magics.commands import Workbench
 from nbgrad.magics.warming import warm_up
+from nbgrad.views.widgets import foreground
 
 
 def load_ipython_extension(ipython: Any) -> None:
     """Register the magics. Loading them again replaces them, and keeps what earlier cells left."""
     earlier = ipython.magics_manager.registry.get(Workbench.__name__)
     ipython.register_magics(Workbench(ipython, getattr(earlier, "session", None)))
+    foreground.follow(ipython)
     warm_up()

@@ -133,6 +133,17 @@ def test_a_search_can_be_stopped_and_keeps_its_best(panel):
     assert tuner.opts == tuner.attempts[tuner.history[-1]].opts and "Error" not in text(tuner.status)
 
 
+def test_a_search_waits_while_a_cell_runs(notebook, panel):
+    tuner = notebook.names["tuner"] = panel("%%tune --noopt\na @ b")
+    during = notebook("tuner.search.click()\ntuner.searcher.join(1)\ntuner.searcher.is_alive(), len(tuner.attempts)")
+    assert during.value == (True, 1)
+    while len(tuner.attempts) < 2 and tuner.searcher.is_alive():
+        tuner.searcher.join(0.01)
+    tuner.stop.click()
+    tuner.searcher.join()
+    assert len(tuner.attempts) >= 2
+
+
 def test_pinned_opts_reach_ordinary_code_and_no_earlier_report(notebook, panel):
     def opts_of_ordinary_code():
         return notebook("with capture() as new:\n    (a @ b - 7).realize()\nnew.kernels[0].opts").value

@@ -20,6 +20,7 @@ from nbgrad.tensor.realize import shared
 from nbgrad.views.document import Document, Paragraph, Tone
 from nbgrad.views.kernels import LEVELS, level_fold
 from nbgrad.views.tuning import Attempt, attempts_view, axes_view, progress_view, saved_view
+from nbgrad.views.widgets.foreground import executing
 from nbgrad.views.widgets.panel import Panel, Widget, fill
 
 _REPEATS, _BEAM = 10, 2
@@ -171,6 +172,8 @@ class Tuner(Panel):
             if time.perf_counter() > drawn + _REDRAW_SECONDS:
                 fill(self.chart, lambda _: attempts_view(kernel, self.attempts, len(self.attempts) - 1))
                 drawn = time.perf_counter()
+            while executing and not self.stopping.wait(0.05):
+                pass
             with shared.lock:
                 if self.stopping.is_set() or (result := next(search, None)) is None:
                     return min(found, key=lambda attempt: attempt.seconds).opts
