@@ -52,7 +52,8 @@ __all__ += _FUNCTIONS
 
 def __getattr__(name: str) -> Function:
     if name not in _FUNCTIONS:
-        raise AttributeError(f"nbgrad.lang has no {name}")
+        hint = ". A listing's loop over cores is written lang.parallel." * (name == "cores")
+        raise AttributeError(f"nbgrad.lang has no {name}{hint}")
     return _FUNCTIONS[name]
 
 

@@ -283,3 +283,20 @@ def test_variable_and_empty_sizes():
 def test_sharded_tensors_are_gathered():
     x = Tensor(sample(8)).shard(("CPU:0", "CPU:1"), 0)
     assert_close(x.empty_like().custom_kernel(x, x * 2, fxn=add)[0].numpy(), 3 * sample(8))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x: np.sqrt(np.abs(x)) + np.arctan(x),
+        lambda x: np.maximum(np.float32(0.5), x) - np.float32(2) ** x,
+        lambda x: (np.float32(0.1) > x) * np.float32(3) / np.exp(x),
+    ],
+)
+def test_numpys_functions_work_on_a_kernels_values(formula):
+    def kernel(out, x):
+        for i in lang.range(8):
+            out[i] = formula(x[i])
+
+    values = np.linspace(-2, 2, 8, dtype=np.float32)
+    assert_close(Tensor.empty(8).custom_kernel(Tensor(values), fxn=kernel)[0], formula(values))

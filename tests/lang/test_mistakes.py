@@ -448,3 +448,14 @@ def test_what_python_would_pass_over_in_silence():
         run(bare, 8, X)
     with pytest.raises(lang.KernelMistake, match="a dict or a set cannot look up"):
         run(looked_up, 8, X)
+
+
+@pytest.mark.parametrize(
+    ("body", "cure"),
+    [(lambda x: reversed(lang.range(8)), "negative step"), (lambda x: np.spacing(x[0]), "np.spacing cannot be used")],
+)
+def test_what_python_and_numpy_cannot_do_in_a_kernel_says_what_can(body, cure):
+    with pytest.raises(lang.KernelMistake, match=cure):
+        Tensor.empty(8).custom_kernel(Tensor(X), fxn=lambda out, x: body(x))
+    with pytest.raises(AttributeError, match=r"lang\.parallel"):
+        lang.cores(8)

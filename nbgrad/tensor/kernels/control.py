@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 from nbgrad.compile.ir.custom import KernelMistake
 from nbgrad.compile.ir.dtype import BOOL
@@ -28,35 +28,51 @@ Bound = int | Traced
 
 def range(start: Bound, stop: Bound | None = None, step: int = 1) -> Iterator[Any]:
     """A loop whose iterations run in order. Its arguments are Python's, and its ends may be values of the kernel."""
-    return _loop(Mode.SERIAL, start, stop, step)
+    return _Loop(Mode.SERIAL, start, stop, step)
 
 
 def parallel(start: Bound, stop: Bound | None = None, step: int = 1) -> Iterator[Any]:
     """A loop whose iterations are independent. The outermost are shared among a CPU's cores, or a GPU's threads."""
-    return _loop(Mode.CORES, start, stop, step)
+    return _Loop(Mode.CORES, start, stop, step)
 
 
 def vector(start: Bound, stop: Bound | None = None, step: int = 1) -> Iterator[Any]:
     """A loop whose iterations are independent, and run as the lanes of vector instructions. Any length works."""
-    return _loop(Mode.VECTOR, start, stop, step)
+    return _Loop(Mode.VECTOR, start, stop, step)
 
 
 def unrolled(start: Bound, stop: Bound | None = None, step: int = 1) -> Iterator[Any]:
     """A loop that the compiler writes out, so that what it indexes can live in registers. Its length is constant."""
-    return _loop(Mode.UNROLLED, start, stop, step)
+    return _Loop(Mode.UNROLLED, start, stop, step)
 
 
 def blocks(start: Bound, stop: Bound | None = None, step: int = 1) -> Iterator[Any]:
     """A loop over a GPU's blocks, each with its own threads and shared memory. Nest them for a grid."""
-    return _loop(Mode.BLOCKS, start, stop, step)
+    return _Loop(Mode.BLOCKS, start, stop, step)
 
 
 def threads(start: Bound, stop: Bound | None = None, step: int = 1) -> Iterator[Any]:
     """A loop over a block's threads, which all finish it before the block goes on. Nest them for more axes."""
-    return _loop(Mode.THREADS, start, stop, step)
+    return _Loop(Mode.THREADS, start, stop, step)
 
 
-def _loop(mode: Mode, start: Bound, stop: Bound | None, step: int) -> Iterator[Scalar]:
+class _Loop:
+    """What a `for` takes its one position from."""
+
+    def __init__(self, mode: Mode, start: Bound, stop: Bound | None, step: int) -> None:
+        self._positions = _positions(mode, start, stop, step)
+
+    def __iter__(self) -> _Loop:
+        return self
+
+    def __next__(self) -> Scalar:
+        return next(self._positions)
+
+    def __reversed__(self) -> NoReturn:
+        raise KernelMistake("a kernel's loop runs backwards with a negative step, as in lang.range(n - 1, -1, -1).")
+
+
+def _positions(mode: Mode, start: Bound, stop: Bound | None, step: int) -> Iterator[Scalar]:
     current, suite = recorder(), Suite()
     if suite.wrapper:
         raise KernelMistake(

@@ -30,6 +30,28 @@ add sub mul div idiv mod fmod eq ne logical_not bitwise_not bitwise_and bitwise_
 cast bitcast float half bfloat16 double short int long bool
 """.split()  # noqa: SIM905
 
+_NUMPY_OPERATORS: dict[str, Function] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "power": operator.pow,
+    "negative": operator.neg,
+    "absolute": operator.abs,
+    "invert": operator.invert,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "left_shift": operator.lshift,
+    "right_shift": operator.rshift,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+}
+
 
 class Method:
     """One of `FUNCTIONS`, whose last operands were given by these keywords."""
@@ -82,7 +104,6 @@ def _both_ways(function: Function) -> tuple[Callable[[Any, Any], Any], Callable[
 class Traced:
     """Stands for values that exist only once a kernel runs."""
 
-    __array_ufunc__ = None  # so that `np.float32(2) * x` is ours to compute
     rank = 0
     what = "a value inside a kernel"
     instead_of_if = "Write `with lang.when(condition):` in place of `if`, or choose a value with lang.where"
@@ -102,6 +123,18 @@ class Traced:
     def write_to(self, tensor: Tensor, items: Sequence[Any], value: Any) -> None:
         """`tensor[items] = value`, where this is one of the items, or the value."""
         refuse_operand(tensor)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **named: Any) -> Any:
+        """`np.sqrt(x)` is `x.sqrt()`, and `np.float32(2) * x` comes this way too."""
+        name = ufunc.__name__.replace("arc", "a")
+        if name.startswith("greater"):  # as for Python's own `>`
+            name, operands = name.replace("greater", "less"), operands[::-1]
+        function = _NUMPY_OPERATORS.get(name) or (Method(name) if name in FUNCTIONS else None)
+        if function is None or method != "__call__" or named:
+            raise KernelMistake(
+                f"np.{ufunc.__name__} cannot be used like this on {self.what}. dir(lang) lists the functions that can."
+            )
+        return apply(function, *(x[()] if isinstance(x, np.ndarray) and not x.ndim else x for x in operands))
 
     def __getattr__(self, name: str) -> Function:
         if name not in FUNCTIONS:
