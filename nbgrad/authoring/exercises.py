@@ -73,7 +73,7 @@ class Grade(Verdict):
     name: str
     budgets: dict[str, float]
     is_attempted: bool = True
-    error: Exception | None = None
+    error: BaseException | None = None
     outputs: list[Comparison] = field(default_factory=list)
     kernels: int = 0
     reads: int | None = 0
@@ -166,7 +166,7 @@ def _accesses_table(accesses: Sequence[Access]) -> Table:
     return Table(["kernel", "array", "access", "elements", "each element", "waste"], "<<<>>>", rows)
 
 
-def _error_blocks(error: Exception) -> list[Block]:
+def _error_blocks(error: BaseException) -> list[Block]:
     lines = "".join(traceback.format_exception_only(error)).replace(f"{type(error).__module__}.", "", 1).splitlines()
     blocks: list[Block] = [Listing([CodeLine([Span(line)]) for line in lines[:40]], wraps=True)]
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_PACKAGE)]
@@ -209,7 +209,7 @@ def grade_attempt(
             found = _attempted(attempt, arguments, opts, len(expected))
     except NotImplementedError:
         found = None
-    except Exception as problem:
+    except (Exception, SystemExit) as problem:  # an attempt that exits must not end the marking
         verdict.error = problem
         return verdict
     verdict.is_attempted = found is not None

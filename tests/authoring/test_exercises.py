@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -104,3 +106,8 @@ def test_misuse_raises():
 def test_a_notebook_shows_it_once_and_keeps_text_as_text(notebook):
     outcome = notebook("def mine(a):\n    raise ValueError('<b>no</b>')\nverdict = grade(mine, a, a)\nverdict")
     assert len(outcome.bundles) == 1 and "&lt;b&gt;no" in outcome.html and "ValueError: <b>no</b>" in outcome.text
+
+
+def test_an_attempt_that_exits_fails_and_the_marking_goes_on():
+    verdict = graded(lambda x: sys.exit(0))
+    assert not verdict and "SystemExit" in str(verdict)
