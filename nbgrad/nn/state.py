@@ -128,6 +128,8 @@ def load_state_dict(
         warnings.warn(f"the model has no {_listed(unused)}, so not all was loaded", stacklevel=2)
     for source in sources if realize else ():
         source.realize()  # a file may fail to be read, and nothing must have been written by then
+    if realize and mode.trace is None:
+        _warn_of_broken_ties(names, targets, sources)
     with Tensor.no_grad():
         for name in reversed(names):
             targets[name].assign(sources.pop())
@@ -140,6 +142,15 @@ def load_state_dict(
         skipped = f"; not in the state dict: {_listed(missing)}" if missing else ""
         print(f"loaded {len(loaded)} tensors, {megabytes:.1f} MB{skipped}", file=sys.stderr)
     return list(loaded.values())
+
+
+def _warn_of_broken_ties(names: list[str], targets: Mapping[str, Tensor], sources: list[Tensor]) -> None:
+    firsts: dict[int, tuple[str, Tensor]] = {}
+    for name, source in zip(names, sources, strict=True):
+        first, kept = firsts.setdefault(id(targets[name]), (name, source))
+        if first != name and not ((kept == source) | (kept.isnan() & source.isnan())).all().item():
+            problem = f"{first} and {name} are one tensor in the model, but differ in the state dict"
+            warnings.warn(f"{problem}: it gets the values of {first}", stacklevel=3)
 
 
 def _check_version(name: str, saved: int, own: int) -> None:

@@ -79,6 +79,15 @@ def test_options(capsys):
     assert "not in the state dict: b, c" in capsys.readouterr().err
 
 
+def test_a_tied_weight_that_is_given_two_values_warns(recwarn):
+    model = dict.fromkeys("ab", Tensor.zeros(2))
+    load_state_dict(model, {"a": Tensor([1.0, np.nan]), "b": Tensor([1.0, np.nan])}, verbose=False)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="a and b are one tensor in the model, but differ"):
+        load_state_dict(model, {"a": Tensor([1.0, 2.0]), "b": Tensor([1.0, 3.0])}, verbose=False)
+    assert model["b"].tolist() == [1, 2]
+
+
 def test_a_tied_weight_needs_one_name():
     w = Tensor([0.0])
     load_state_dict({"embed": w, "head": w}, {"head": Tensor([4.0])})
