@@ -57,6 +57,14 @@ class Conversion:
         array = to_array(self)
         return array.astype(np.float32) if self.dtype.is_narrow_float and self.dtype is not dtypes.half else array
 
+    def to_numpy(self: Tensor) -> NDArray[Any]:
+        """`numpy`, under the name that matplotlib looks for before it falls back to reading one element at a time.
+
+        >>> Tensor([1.5]).to_numpy()
+        array([1.5], dtype=float32)
+        """
+        return self.numpy()
+
     def tolist(self: Tensor) -> Any:
         """The values as nested lists, or as one number if there are no axes.
 

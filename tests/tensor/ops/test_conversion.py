@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 from nbgrad import Tensor, Variable, dtypes, jit
 from tests.families import DTYPES, NARROW_FLOATS
@@ -191,3 +192,10 @@ def test_a_pytorch_parameter_keeps_its_dtype(name, convert):
 def test_a_bound_variable_may_stand_in_a_list():
     follow = jit(lambda n: Tensor([[n, n + 1]]))
     assert [follow(Variable("n", 0, 9).bind(n)).tolist() for n in (2, 5, 2)] == [[[2, 3]], [[5, 6]], [[2, 3]]]
+
+
+def test_matplotlib_reads_a_tensor_whole(monkeypatch):
+    monkeypatch.delattr(Tensor, "__iter__")
+    monkeypatch.delattr(Tensor, "__getitem__")
+    counts, *_ = Figure().subplots().hist(Tensor([0.0, 1.0, 1.0]), bins=2)
+    assert counts.tolist() == [1, 2]
