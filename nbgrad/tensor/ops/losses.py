@@ -52,7 +52,10 @@ def _labels(scores: Tensor, given: OperandLike, ignore_index: int | None) -> tup
         raise RuntimeError(f"class labels must be integers, not {labels.dtype.name}")
     if not scores.ndim or labels.shape != scores.shape[:-1]:
         error = RuntimeError if labels.shape[:1] == scores.shape[:1] else ValueError
-        raise error(f"there must be one label for each set of scores: shape {scores.shape[:-1]}, not {labels.shape}")
+        problem = f"there must be one label for each set of scores: shape {scores.shape[:-1]}, not {labels.shape}"
+        if scores.ndim > 2 and labels.shape == (scores.shape[0], scores.shape[-1], *scores.shape[1:-2]):
+            problem += ". This loss takes classes along axis 1, and sparse_categorical_crossentropy last"
+        raise error(problem)
     counts = labels.ones_like(dtype=dtypes.bool) if ignore_index is None else labels != ignore_index
     return primitives.checked_index(counts.where(labels, 0), scores.shape[-1], wrap=False), counts
 

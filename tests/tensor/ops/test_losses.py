@@ -178,3 +178,10 @@ def test_other_errors():
     compare_errors(Tensor.nll_loss, F.nll_loss, (5, 4), LABELS, (3,), match="4 classes")
     compare_errors(Tensor.one_hot, F.one_hot, (3,))
     compare_errors(Tensor.one_hot, F.one_hot, LABELS[:0])
+
+
+def test_scores_with_their_classes_last_are_told_which_loss_takes_them():
+    scores, labels = Tensor.zeros(2, 3, 5), Tensor.zeros(2, 3, dtype="int32")
+    with pytest.raises(RuntimeError, match="classes along axis 1, and sparse_categorical_crossentropy last"):
+        scores.cross_entropy(labels)
+    assert_close(scores.sparse_categorical_crossentropy(labels), np.float32(math.log(5)))

@@ -225,3 +225,9 @@ def test_multinomial_refuses_what_is_not_a_distribution(weights, replacement):
 def test_errors(mistake, error):
     with pytest.raises(error):
         mistake()
+
+
+@pytest.mark.parametrize(("ends", "advice"), [((9,), "high=9"), ((2, 9), "low=2, high=9")])
+def test_randint_in_pytorchs_order_says_what_to_write(ends, advice):
+    with pytest.raises(TypeError, match=rf"write randint\(\(4, 5\), {advice}\)"):
+        Tensor.randint(*ends, (4, 5))
