@@ -14,6 +14,7 @@ from nbgrad.devices.registry import open_device
 from nbgrad.devices.settings import Settings
 from nbgrad.devices.sharding.group import Group
 from nbgrad.devices.transfer import Visit
+from nbgrad.tensor.growth import warn_of_growing_sizes
 from nbgrad.tensor.placement import input_splits
 from nbgrad.tensor.structure import Description, Row, build, unbind
 from nbgrad.tensor.value import tick
@@ -129,6 +130,7 @@ def find(description: Description, device: str, settings: Settings) -> tuple[Com
                 *compiled.passed,
                 *(which for which, old in enumerate(compiled.numbers) if old != numbers[which]),
             }
+        warn_of_growing_sizes(description.values)
         compiled = Compiled(rows, description, variables.values(), varying, device, settings)
         _make_room(len(rows))
         _programs[rows, context] = compiled

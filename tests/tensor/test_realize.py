@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from nbgrad import Context, GlobalCounters, Tensor, jit
+from nbgrad import Context, GlobalCounters, Tensor, Variable, jit
 from nbgrad.devices.observers import observing
 from tests.oracle import assert_close
 from tests.tracing import Programs, live_records
@@ -229,3 +229,16 @@ def test_a_forked_child_computes():
     child.start()
     assert results.get(timeout=60) == (expected, [205] * 3)
     child.join(60)
+
+
+def test_a_product_that_keeps_growing_warns_once(monkeypatch, recwarn):
+    monkeypatch.setattr("nbgrad.tensor.growth._has_warned", False)
+    weights, rows = Tensor.ones(3, 2, device="NULL"), Tensor.empty(16, 3, device="NULL")
+    for length in range(1, 17):
+        (rows[: Variable("length", 1, 16).bind(length)] @ weights).realize()
+        (Tensor.empty(length, 3, device="NULL") @ Tensor.empty(3, length, device="NULL")).realize()
+    assert not recwarn
+    for length in range(1, 17):
+        (rows[:length] @ weights).realize()
+    (warning,) = recwarn
+    assert "12 sizes along one axis" in str(warning.message) and warning.filename == __file__
