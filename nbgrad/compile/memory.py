@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.size import capacity
-from nbgrad.compile.render.llvm import aligned
+from nbgrad.compile.ir.size import aligned, capacity
 from nbgrad.compile.schedule import Schedule
 
 

@@ -44,7 +44,7 @@ from nbgrad.compile.opts.axes import IllegalOpt
 from nbgrad.compile.opts.text import Opt, parse_opts
 from nbgrad.compile.recipes.choose import recipe
 from nbgrad.compile.render.dialects import RENDERERS
-from nbgrad.compile.render.llvm import Source
+from nbgrad.compile.render.source import Source
 from nbgrad.compile.rewrite import Rewriter, Rules
 from nbgrad.compile.rules.algebra import contraction
 from nbgrad.compile.rules.checks import fault_of

@@ -19,7 +19,7 @@ from nbgrad.compile.ir.op import ELEMENTWISE, Op
 from nbgrad.compile.ir.sharding import Split
 from nbgrad.compile.ir.size import Size, capacity, product
 from nbgrad.compile.opts.text import Opt
-from nbgrad.compile.render.llvm import Source
+from nbgrad.compile.render.source import Source
 from nbgrad.compile.sharding.exchanges import Exchange
 from nbgrad.compile.sharing import may_share
 from nbgrad.compile.target import Target

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from nbgrad.compile.ir.node import Node, constant
 from nbgrad.compile.rules.indices import canonical_index
 
+#: Every buffer starts on a multiple of this many bytes: a cache line, and the widest vector.
+ALIGNMENT = 64
+
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Symbolic:
@@ -84,3 +87,7 @@ def capacity(shape: Iterable[Size]) -> int:
 
 def ceiling_division(size: Size, divisor: int) -> Size:
     return (size + (divisor - 1)) // divisor
+
+
+def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
+    return -(-nbytes // alignment) * alignment

@@ -12,8 +12,9 @@ from nbgrad.compile.ir.node import TRUE, Node
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import capacity
 from nbgrad.compile.render.c_values import lanes_of
-from nbgrad.compile.render.llvm import Function, Source
+from nbgrad.compile.render.llvm import Function
 from nbgrad.compile.render.llvm_values import element_type, vector_of
+from nbgrad.compile.render.source import Source
 from nbgrad.compile.target import Target
 
 _GLOBAL, _SHARED, _PRIVATE = (f"addrspace({number})" for number in (1, 3, 5))

@@ -19,8 +19,8 @@ from nbgrad.compile.ir.loops import Allocate, Barrier, Body, For, If, Let, Proce
 from nbgrad.compile.ir.node import TRUE, Node, Scalar, walk
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.render.c_values import Text, Values, held_in
-from nbgrad.compile.render.llvm import Source
 from nbgrad.compile.render.naming import without_needless_names
+from nbgrad.compile.render.source import Source
 from nbgrad.compile.target import Target
 from nbgrad.compile.trace import current_trace
 

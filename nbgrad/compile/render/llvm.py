@@ -8,7 +8,6 @@
 from __future__ import annotations
 
 from collections.abc import MutableMapping
-from dataclasses import dataclass
 
 from nbgrad.compile.ir.dtype import BOOL
 from nbgrad.compile.ir.kernel import Array, Mode, Write
@@ -26,27 +25,16 @@ from nbgrad.compile.ir.loops import (
     statements_in,
 )
 from nbgrad.compile.ir.node import TRUE, Node, Scalar
-from nbgrad.compile.ir.size import capacity
+from nbgrad.compile.ir.size import ALIGNMENT, aligned, capacity
 from nbgrad.compile.render.llvm_values import Instructions, element_type, vector_of
+from nbgrad.compile.render.source import Source
 from nbgrad.compile.target import Target
 from nbgrad.compile.trace import current_trace
 
-ALIGNMENT = 64
 #: An array up to this size goes on the stack, from where LLVM can lift it into registers, while the total allows.
 _LARGEST_ON_STACK, _STACK_BYTES = 4 << 10, 64 << 10
 #: LLVM's own fence does not promise to order x86's streaming stores.
 _FENCE, _X86_FENCE = "fence seq_cst", "call void @llvm.x86.sse.sfence()"
-
-
-@dataclass(frozen=True)
-class Source:
-    text: str
-    functions: tuple[str, ...]  # one for each phase
-    scratch_bytes: int  # that each thread must bring
-
-
-def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
-    return -(-nbytes // alignment) * alignment
 
 
 def render_llvm(procedure: Procedure, target: Target) -> Source:

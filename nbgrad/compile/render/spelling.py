@@ -18,8 +18,8 @@ from nbgrad.compile.ir.node import TRUE, Node, walk
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import capacity
 from nbgrad.compile.render.c_values import stored_as
-from nbgrad.compile.render.llvm import Source
 from nbgrad.compile.render.naming import without_needless_names
+from nbgrad.compile.render.source import Source
 from nbgrad.compile.target import Target
 
 #: An operand that is longer than this gets a line of its own.

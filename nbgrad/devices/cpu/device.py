@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from nbgrad.compile.render.llvm import Source
+from nbgrad.compile.render.source import Source
 from nbgrad.compile.schedule import CompiledKernel
 from nbgrad.compile.target import Target
 from nbgrad.devices.buffer import show_bytes

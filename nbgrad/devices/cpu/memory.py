@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbgrad.compile.render.llvm import ALIGNMENT
+from nbgrad.compile.ir.size import ALIGNMENT
 from nbgrad.devices.buffer import show_bytes
 from nbgrad.devices.counters import GlobalCounters
 from nbgrad.devices.cpu.host import usable_bytes

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from nbgrad.compile.render import nvrtc
-from nbgrad.compile.render.llvm import Source
+from nbgrad.compile.render.source import Source
 from nbgrad.compile.target import cuda_target
 from nbgrad.devices import cache as disk
 from nbgrad.devices.buffer import show_bytes

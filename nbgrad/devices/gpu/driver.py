@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbgrad.compile.render.llvm import Source, aligned
+from nbgrad.compile.ir.size import aligned
+from nbgrad.compile.render.source import Source
 from nbgrad.compile.schedule import CompiledKernel
 from nbgrad.compile.target import Target
 from nbgrad.devices.buffer import Buffer, show_bytes

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from nbgrad.compile.ir.dtype import FLOAT64
-from nbgrad.compile.render.llvm import Source
+from nbgrad.compile.render.source import Source
 from nbgrad.compile.target import TARGETS, Gpu, Target
 from nbgrad.devices import cache as disk
 from nbgrad.devices.buffer import show_bytes

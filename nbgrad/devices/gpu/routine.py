@@ -14,9 +14,9 @@ import numpy as np
 
 from nbgrad.compile.ir.dtype import Number
 from nbgrad.compile.ir.node import Node
+from nbgrad.compile.ir.size import aligned
 from nbgrad.compile.memory import Place
 from nbgrad.compile.render.c_values import passed_as
-from nbgrad.compile.render.llvm import aligned
 from nbgrad.compile.schedule import CompiledKernel
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.device import Copy, Dispatch, Fault, Script

@@ -14,7 +14,8 @@ import numpy as np
 from nbgrad.compile.ir.dtype import FLOAT64, INT64, UINT64
 from nbgrad.compile.ir.kernel import Mode
 from nbgrad.compile.ir.loops import Body, For, If, Section
-from nbgrad.compile.render.llvm import Source, aligned
+from nbgrad.compile.ir.size import aligned
+from nbgrad.compile.render.source import Source
 from nbgrad.compile.render.wgsl import SLOT_BYTES
 from nbgrad.compile.target import TARGETS, Gpu, Target
 from nbgrad.devices.buffer import show_bytes

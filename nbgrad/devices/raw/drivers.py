@@ -15,11 +15,12 @@ import numpy as np
 
 from nbgrad.compile.ir.custom import Custom
 from nbgrad.compile.ir.dtype import UINT64
+from nbgrad.compile.ir.size import aligned
 from nbgrad.compile.memory import Place
 from nbgrad.compile.pipeline import compile_kernel
 from nbgrad.compile.render import nvrtc
-from nbgrad.compile.render.llvm import Source, aligned
 from nbgrad.compile.render.machine import object_code
+from nbgrad.compile.render.source import Source
 from nbgrad.compile.target import Target
 from nbgrad.devices.cpu.loader import Library
 from nbgrad.devices.cpu.routine import CpuRoutine

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nbgrad.compile.render.llvm import aligned
+from nbgrad.compile.ir.size import aligned
 from nbgrad.devices.raw import drivers
 from nbgrad.devices.raw.launch import Argument, KernelFailure, RawLaunch, Use
 from nbgrad.devices.registry import open_device

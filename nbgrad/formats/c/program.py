@@ -8,12 +8,11 @@ from dataclasses import replace
 from nbgrad.compile.ir.custom import Custom
 from nbgrad.compile.ir.dtype import DType
 from nbgrad.compile.ir.node import Node, Scalar
-from nbgrad.compile.ir.size import capacity
+from nbgrad.compile.ir.size import aligned, capacity
 from nbgrad.compile.memory import Place, nbytes_of, plan_memory
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.render.c import C
 from nbgrad.compile.render.c_values import stored_as
-from nbgrad.compile.render.llvm import aligned
 from nbgrad.compile.schedule import Call, CompiledKernel
 from nbgrad.compile.target import TARGETS, Options
 from nbgrad.devices import settings

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from nbgrad import Context, Device, Tensor, Variable, capture, dtypes, jit, nn
-from nbgrad.compile.render.llvm import Source
+from nbgrad.compile.render.source import Source
 from nbgrad.devices.device import Unavailable
 from nbgrad.devices.gpu.probe import has_nvidia_driver
 from nbgrad.devices.registry import default_name
