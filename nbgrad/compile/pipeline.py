@@ -23,7 +23,7 @@ from nbgrad.compile.ir.custom import Custom, Result, results_of
 from nbgrad.compile.ir.graph import Graph
 from nbgrad.compile.ir.kernel import Kernel
 from nbgrad.compile.ir.loops import Body, Procedure, map_expressions, task_loop
-from nbgrad.compile.ir.node import Node, walk
+from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.lower.blocks import nest_long_sums
 from nbgrad.compile.lower.groups import place_barriers, share_scratch
@@ -47,14 +47,12 @@ from nbgrad.compile.render.dialects import RENDERERS
 from nbgrad.compile.render.source import Source
 from nbgrad.compile.rewrite import Rewriter, Rules
 from nbgrad.compile.rules.algebra import contraction
-from nbgrad.compile.rules.checks import fault_of
 from nbgrad.compile.rules.numerics import numeric_passes
 from nbgrad.compile.rules.switches import switched_off
-from nbgrad.compile.rules.tensors import tensors
-from nbgrad.compile.rules.user import as_rules
 from nbgrad.compile.schedule import Call, CompiledKernel, Schedule
 from nbgrad.compile.sharding.distribute import distribute
 from nbgrad.compile.sharding.exchanges import place_exchanges
+from nbgrad.compile.simplifying import simplify_graph
 from nbgrad.compile.target import Options, Target
 from nbgrad.compile.trace import begin_kernel, begin_stage, current_trace, if_wanted, record_step, untraced
 
@@ -72,23 +70,7 @@ def compile_graph(graph: Graph, target: Target, options: Options) -> Schedule:
 
 
 def _compile_graph(graph: Graph, target: Target, options: Options) -> Schedule:
-    if trace := current_trace():
-        trace.origins.update(_origins(graph.nodes))
-    begin_stage("algebra")
-    # Checks are set aside first, since algebra may find that nothing needs the value that one of them guards.
-    checks = [fault_of(node) for node in walk(graph.results) if node.op is Op.CHECK]
-    simplify = Rewriter(as_rules(options.rules) + tensors)
-    outputs, faults = [simplify(node) for node in graph.results], list(dict.fromkeys(map(simplify, checks)))
-    for node in [node for node in simplify.done if node.op is Op.CUSTOM]:
-        for result in results_of(node):  # a launch stores these too, needed or not
-            simplify(result)
-    nodes = [simplify.done.get(node, node) for node in graph.nodes]
-    origins = _origins(nodes)
-    for position, node in enumerate(graph.nodes):
-        if node.op is Op.CHECK and (fault := simplify.done.get(fault_of(node))) is not None:
-            origins[fault] = frozenset({position})
-
-    together = [simplify.done[node] for node in graph.nodes if node.op is Op.FUSE and node in simplify.done]
+    nodes, outputs, faults, together, origins = simplify_graph(graph, options)
     held = dict(enumerate(nodes))  # what a buffer would hold of each position
     # After algebra, which has made each check a result: a device then learns of the others' as of any maximum.
     if spread := graph.sharding and distribute([*faults, *outputs], graph.sharding, origins):
@@ -121,13 +103,6 @@ def _one_for_each_launch(groups: list[Group]) -> list[Group]:
         node = group.roots[-1].node
         launches.setdefault(results_of(node)[0] if node.op is Op.CUSTOM else group, group)
     return list(launches.values())
-
-
-def _origins(nodes: tuple[Node, ...] | list[Node]) -> dict[Node, frozenset[int]]:
-    found: dict[Node, list[int]] = {}
-    for position, node in enumerate(nodes):
-        found.setdefault(node, []).append(position)
-    return {node: frozenset(positions) for node, positions in found.items()}
 
 
 def _compile_group(

@@ -1,0 +1,52 @@
+"""The first pass: algebra on a whole graph, keeping track of what became of each of its nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nbgrad.compile.ir.custom import results_of
+from nbgrad.compile.ir.graph import Graph
+from nbgrad.compile.ir.node import Node, walk
+from nbgrad.compile.ir.op import Op
+from nbgrad.compile.rewrite import Rewriter
+from nbgrad.compile.rules.checks import fault_of
+from nbgrad.compile.rules.tensors import tensors
+from nbgrad.compile.rules.user import as_rules
+from nbgrad.compile.target import Options
+from nbgrad.compile.trace import begin_stage, current_trace
+
+
+class Simplified(NamedTuple):
+    nodes: list[Node]  # what the node at each of the graph's positions became
+    outputs: list[Node]
+    faults: list[Node]  # each check's test, as a result of its own
+    together: list[Node]  # what `fuse()` was called on
+    origins: dict[Node, frozenset[int]]  # the positions that each node stands for
+
+
+def simplify_graph(graph: Graph, options: Options) -> Simplified:
+    if trace := current_trace():
+        trace.origins.update(_origins(graph.nodes))
+    begin_stage("algebra")
+    # Checks are set aside first, since algebra may find that nothing needs the value that one of them guards.
+    checks = [fault_of(node) for node in walk(graph.results) if node.op is Op.CHECK]
+    simplify = Rewriter(as_rules(options.rules) + tensors)
+    outputs, faults = [simplify(node) for node in graph.results], list(dict.fromkeys(map(simplify, checks)))
+    for node in [node for node in simplify.done if node.op is Op.CUSTOM]:
+        for result in results_of(node):  # a launch stores these too, needed or not
+            simplify(result)
+    nodes = [simplify.done.get(node, node) for node in graph.nodes]
+    origins = _origins(nodes)
+    for position, node in enumerate(graph.nodes):
+        if node.op is Op.CHECK and (fault := simplify.done.get(fault_of(node))) is not None:
+            origins[fault] = frozenset({position})
+    together = [simplify.done[node] for node in graph.nodes if node.op is Op.FUSE and node in simplify.done]
+    return Simplified(nodes, outputs, faults, together, origins)
+
+
+def _origins(nodes: Sequence[Node]) -> dict[Node, frozenset[int]]:
+    found: dict[Node, list[int]] = {}
+    for position, node in enumerate(nodes):
+        found.setdefault(node, []).append(position)
+    return {node: frozenset(positions) for node, positions in found.items()}
