@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from nbgrad.compile.ir.order import in_order
 from nbgrad.devices.observers import observing
 from nbgrad.devices.report.origins import Scope
 from nbgrad.devices.report.report import Record, Report
@@ -19,7 +20,7 @@ from nbgrad.tensor.capturing import named_tensors, note_names
 from nbgrad.tensor.history import History
 from nbgrad.tensor.realize import realize
 from nbgrad.tensor.tensor import Tensor, value_in
-from nbgrad.tensor.value import in_order, tick
+from nbgrad.tensor.value import tick
 
 _LAYOUT = (tokenize.NEWLINE, tokenize.NL, tokenize.COMMENT, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER)
 

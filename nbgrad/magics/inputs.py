@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType
 
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.order import in_order
 from nbgrad.tensor.capturing import named_tensors
 from nbgrad.tensor.realize import realize
 from nbgrad.tensor.tensor import Tensor
-from nbgrad.tensor.value import Value, in_order
+from nbgrad.tensor.value import Value
 
 
 def tensors_mentioned(codes: Iterable[CodeType], namespace: Mapping[str, object]) -> list[Tensor]:

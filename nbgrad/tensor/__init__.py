@@ -3,8 +3,8 @@
 A `tensor` is a mutable handle on an immutable, lazy `value`. `primitives` records values, and a `history` beside them
 where gradients are wanted. `views` turns a write into a new value. `realize` computes values: `structure` describes
 their graph, which finds or makes a `compiled` program, and `moves` cuts one that spans devices. `gradient` applies the
-`derivatives`. `jit` and `vmap` transform whole functions. `symbolic` makes a size a kernel argument, and `growth` notices
-a loop that should.
+`derivatives`. `jit` and `vmap` transform whole functions. `symbolic` makes a size a kernel argument, and `growth`
+notices a loop that should.
 
 Tensor's methods are in `ops`, one module a family, each written like this:
 

@@ -10,12 +10,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from weakref import ref
 
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.order import in_order
 from nbgrad.tensor.derivatives import Forward, derivative
 from nbgrad.tensor.history import History
 from nbgrad.tensor.lineage import may_depend
 from nbgrad.tensor.mode import mode
 from nbgrad.tensor.tensor import Tensor, handle, value_in
-from nbgrad.tensor.value import Mark, Value, in_order
+from nbgrad.tensor.value import Mark, Value
 
 Vertex = History | Value
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.order import in_order
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.registry import open_device
 from nbgrad.devices.sharding.group import Group
@@ -16,7 +17,7 @@ from nbgrad.devices.transfer import copy_to
 from nbgrad.tensor.lineage import note_run
 from nbgrad.tensor.placement import split_along
 from nbgrad.tensor.symbolic import value_of
-from nbgrad.tensor.value import Mark, Value, in_order, tick
+from nbgrad.tensor.value import Mark, Value, tick
 
 
 def run_across_devices(outputs: Sequence[Value], run: Callable[[list[Value]], None]) -> None:

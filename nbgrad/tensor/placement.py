@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.order import in_order
 from nbgrad.compile.ir.sharding import Sharding, Split
 from nbgrad.compile.rewrite import Rewriter
 from nbgrad.compile.rules.tensors import tensors
@@ -19,7 +20,7 @@ from nbgrad.compile.trace import untraced
 from nbgrad.devices.sharding.shards import Shards
 from nbgrad.tensor.structure import build, describe, unbind
 from nbgrad.tensor.symbolic import value_of
-from nbgrad.tensor.value import Mark, Value, in_order
+from nbgrad.tensor.value import Mark, Value
 
 _SAME_PLACES = frozenset({Mark.COPY, Mark.DETACH, Mark.CUSTOM, Op.CAST, Op.CONTIGUOUS, Op.FUSE})
 

@@ -11,10 +11,9 @@ import copy
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from weakref import ref
 
 from nbgrad.compile.ir.dtype import DType
@@ -145,22 +144,3 @@ def stored_at(site: tuple[Any, ...], buffer: Buffer | None, dtype: DType, shape:
     value.consumed, value.serial = 0, tick()
     value.code, value.method, value.offset = site
     return value
-
-
-Vertex = TypeVar("Vertex")
-
-
-def in_order(roots: Iterable[Vertex], operands: Callable[[Vertex], Sequence[Vertex]]) -> list[Vertex]:
-    """Every value, or history, under `roots`: once each, operands first."""
-    order: list[Vertex] = []
-    seen: set[Vertex] = set()
-    stack = [(root, False) for root in roots][::-1]
-    while stack:
-        vertex, entered = stack.pop()
-        if entered:
-            order.append(vertex)
-        elif vertex not in seen:
-            seen.add(vertex)
-            stack.append((vertex, True))
-            stack += [(operand, False) for operand in reversed(operands(vertex))]
-    return order

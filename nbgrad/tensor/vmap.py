@@ -14,6 +14,7 @@ from typing import Any
 from nbgrad.compile.custom.batching import batched
 from nbgrad.compile.ir.batching import with_leading_axis
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
+from nbgrad.compile.ir.order import in_order
 from nbgrad.compile.ir.size import Size
 from nbgrad.tensor import primitives
 from nbgrad.tensor.arguments import aliases, to_axis
@@ -25,7 +26,7 @@ from nbgrad.tensor.kernels.calling import with_fixed_shape
 from nbgrad.tensor.mode import Tracking, mode
 from nbgrad.tensor.symbolic import from_size, same
 from nbgrad.tensor.tensor import Tensor, handle, value_in
-from nbgrad.tensor.value import Mark, Value, in_order, tick
+from nbgrad.tensor.value import Mark, Value, tick
 from nbgrad.tensor.views import write
 
 _ONE_EXAMPLE = "a tensor inside vmap stands for every example at once, so it has no values to read: return it instead"

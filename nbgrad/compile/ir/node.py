@@ -9,12 +9,14 @@ import struct
 import zlib
 from collections.abc import Callable, Hashable, Iterable
 from enum import Enum
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from weakref import KeyedRef, ref
 
 from nbgrad.compile.ir.bounds import Bounds, bounds_of
 from nbgrad.compile.ir.dtype import BOOL, INDEX, DType, Number
 from nbgrad.compile.ir.op import COMPARISONS, ELEMENTWISE, Op
+from nbgrad.compile.ir.order import in_order
 
 if TYPE_CHECKING:
     from nbgrad.compile.ir.linear import LinearForm
@@ -274,16 +276,6 @@ def conjuncts(condition: Node) -> list[Node]:
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
     """Every node under `roots`, once, operands first. A node at which `stop` holds is listed but not entered."""
-    order: list[Node] = []
-    seen: set[Node] = set()
-    stack = [(root, False) for root in roots][::-1]
-    while stack:
-        node, entered = stack.pop()
-        if entered:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if node.inputs and not (stop and stop(node)):
-                stack.extend([(operand, False) for operand in reversed(node.inputs)])
-    return order
+    if stop is None:
+        return in_order(roots, attrgetter("inputs"))
+    return in_order(roots, lambda node: node.inputs if node.inputs and not stop(node) else ())

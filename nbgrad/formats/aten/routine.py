@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from nbgrad.compile.ir.order import in_order
 from nbgrad.devices import settings
 from nbgrad.formats.aten.creation import RANDOM, Dice
 from nbgrad.formats.aten.lines import caller_at, site_of
@@ -19,7 +20,6 @@ from nbgrad.formats.aten.nodes import ASSERTIONS, arguments_of, base_of, is_plai
 from nbgrad.formats.aten.table import OPERATORS
 from nbgrad.tensor import Tensor, jit
 from nbgrad.tensor.mode import mode
-from nbgrad.tensor.value import in_order
 
 
 class _Layouts:

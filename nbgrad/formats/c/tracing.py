@@ -11,6 +11,7 @@ from nbgrad.compile.ir.dtype import DType, Number
 from nbgrad.compile.ir.graph import Graph
 from nbgrad.compile.ir.node import Node, Scalar
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.order import in_order
 from nbgrad.compile.ir.size import Shape, Symbolic
 from nbgrad.tensor import Tensor
 from nbgrad.tensor.containers import Nest, flatten
@@ -22,7 +23,7 @@ from nbgrad.tensor.realize import realize
 from nbgrad.tensor.structure import build, describe, unbind
 from nbgrad.tensor.symbolic import variables_of
 from nbgrad.tensor.tensor import value_in
-from nbgrad.tensor.value import Value, in_order
+from nbgrad.tensor.value import Value
 
 
 class Port(NamedTuple):

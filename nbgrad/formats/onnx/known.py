@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 
 from nbgrad.compile.interpret.graph import run_graph
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.order import in_order
 from nbgrad.tensor import Tensor
 from nbgrad.tensor.dtypes import to_dtype
 from nbgrad.tensor.mode import mode
 from nbgrad.tensor.structure import build, describe
 from nbgrad.tensor.tensor import value_in
-from nbgrad.tensor.value import Mark, Value, in_order
+from nbgrad.tensor.value import Mark, Value
 
 #: Anything with more elements is data.
 _LARGEST = 4096

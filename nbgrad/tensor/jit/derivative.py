@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from nbgrad.compile.ir.dtype import DType
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.order import in_order
 from nbgrad.compile.ir.size import Shape, Size
 from nbgrad.tensor import primitives
 from nbgrad.tensor.gradient import along_values, is_tracked
@@ -15,7 +16,7 @@ from nbgrad.tensor.jit.trace import Drawn
 from nbgrad.tensor.structure import Description
 from nbgrad.tensor.symbolic import resize, substitute
 from nbgrad.tensor.tensor import Tensor, handle, value_in
-from nbgrad.tensor.value import Mark, Value, in_order
+from nbgrad.tensor.value import Mark, Value
 
 
 class Numbers(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from nbgrad.compile.ir.dtype import DType, Number
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.order import in_order
 from nbgrad.compile.ir.size import Shape, Symbolic
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.program import Plan
@@ -25,7 +26,7 @@ from nbgrad.tensor.realize import realize, shared
 from nbgrad.tensor.structure import Description, describe
 from nbgrad.tensor.symbolic import Bound, evaluate, from_size
 from nbgrad.tensor.tensor import Tensor, value_in
-from nbgrad.tensor.value import Mark, Value, in_order, stored_at, tick
+from nbgrad.tensor.value import Mark, Value, stored_at, tick
 from nbgrad.tensor.views import outdate_views, rebind, separate
 
 _LOST = "it comes from a jit function that overwrote a tensor that it depends on"

@@ -13,13 +13,14 @@ from nbgrad.compile.ir.dtype import BOOL, INDEX, INT32, INT64, UINT64, DType
 from nbgrad.compile.ir.kernel import Array
 from nbgrad.compile.ir.node import TRUE, Node, constant
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
+from nbgrad.compile.ir.order import in_order
 from nbgrad.compile.rules.indices import simplify_index
 from nbgrad.tensor.dtypes import CATEGORY, dtype_of_number
 from nbgrad.tensor.kernels.elementwise import Function, Method, Traced, Writable, apply, is_plain, refuse_operand
 from nbgrad.tensor.kernels.recorder import Scope, recorder
 from nbgrad.tensor.mode import Tracking, mode
 from nbgrad.tensor.tensor import Tensor, handle, value_in
-from nbgrad.tensor.value import SAME_BYTES, Mark, Value, in_order
+from nbgrad.tensor.value import SAME_BYTES, Mark, Value
 
 _ON_INDICES: dict[Any, Op] = {operator.add: Op.ADD, operator.sub: Op.SUB, operator.mul: Op.MUL, operator.neg: Op.NEG}
 _ON_INDICES |= {operator.floordiv: Op.FLOOR_DIV, operator.mod: Op.MOD, "maximum": Op.MAX, "minimum": Op.MIN}

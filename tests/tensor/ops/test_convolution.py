@@ -7,9 +7,9 @@ import torch.nn.functional as F
 
 from nbgrad import GlobalCounters, Tensor, Variable, vmap
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.order import in_order
 from nbgrad.compile.ir.size import product
 from nbgrad.tensor.tensor import value_in
-from nbgrad.tensor.value import in_order
 from tests.oracle import assert_close, compare, compare_errors, sample
 
 

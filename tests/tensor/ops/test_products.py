@@ -4,8 +4,8 @@ import torch
 
 from nbgrad import Tensor, Variable, dtypes
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.order import in_order
 from nbgrad.tensor.tensor import value_in
-from nbgrad.tensor.value import in_order
 from tests.oracle import SPECIAL, assert_close, compare, compare_errors, sample
 
 
