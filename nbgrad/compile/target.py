@@ -60,10 +60,6 @@ class Target:
         """Whether an instruction converts between float16 and float32."""
         return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
 
-    @property
-    def has_fma(self) -> bool:
-        return self.has("fma") or self.triple.startswith(("aarch64", "arm64"))
-
 
 def cuda_target(capability: int, multiprocessors: int) -> Target:
     """An NVIDIA GPU. Its compute capability is 75 for a T4, 80 for an A100 and 90 for an H100."""

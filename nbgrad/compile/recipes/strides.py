@@ -14,7 +14,7 @@ from nbgrad.compile.ir.kernel import Array, Mode, Stage, loads_in
 from nbgrad.compile.ir.linear import linear_form
 from nbgrad.compile.ir.node import Axis, Node, walk
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.recipes.draft import Draft, pieces, points
+from nbgrad.compile.recipes.draft import Draft, pieces
 from nbgrad.compile.target import Target
 
 
@@ -73,11 +73,6 @@ def writing_cost(stage: Stage, axis: Axis | None, lanes: int) -> float:
     """One evaluation of a stage's writes."""
     stores = sum(1 if not axis or stride(store, axis) == 1 else 1.5 * fitted(lanes, axis) for store in stores_of(stage))
     return stores + reading_cost(stage.results, axis, lanes)
-
-
-def work_of(stage: Stage) -> float:
-    """The cost of a whole stage as scalars."""
-    return points(stage.axes) * (0.5 + reading_cost(stage.terms or stage.results, None, 1))
 
 
 def merge_short_axes(draft: Draft, name: str, lanes: int) -> None:
