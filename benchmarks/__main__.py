@@ -106,7 +106,7 @@ def compare(keys, peers, name):
     """Print the table, and return whether nbgrad was right throughout."""
     device = Device[name]
     cores = device.target.cores  # a slow spell can last for seconds, so the limits are the best of many tries
-    tries = [(peak_flops(device, cores, 100), peak_bandwidth(device, cores, 10)) for _ in range(30)]
+    tries = [(peak_flops(device, cores, 20), peak_bandwidth(device, cores, 10)) for _ in range(30)]
     flops, bandwidth = map(max, zip(*tries, strict=True))
     print(f"{device.describe()}. FMA peak {flops / 1e9:.0f} GFLOPS, main memory {bandwidth / 1e9:.0f} GB/s.\n")
     row("Workload, median ms", "nbgrad", *peers, "Against the fastest", "Of the limit", "Cold compile, s")

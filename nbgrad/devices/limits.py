@@ -52,13 +52,13 @@ def measured_limits(device: Device, threads: int) -> Limits:
     return Limits(device, threads)
 
 
-def peak_flops(device: Device, threads: int, repeats: int = 8) -> float:
+def peak_flops(device: Device, threads: int, repeats: int = 5) -> float:
     """Squares are summed in registers, in enough chains to hide the latency, with nothing to load."""
     target = device.target
     lanes, tasks = target.vector_bytes // 4, 32 * (target.cores if target.gpu else threads)
     opts = f"reorder(j, k, i, l) unroll(i) vectorize(l) bind(j, {'blocks' if target.gpu else 'cores'})"
-    if target.gpu and target.gpu.is_cpu:
-        tasks *= 16  # its workers take a while to wake
+    if not target.gpu or target.gpu.is_cpu:
+        tasks *= 16  # a CPU's workers take a while to wake
     if target.has_threads:
         lanes, opts = 64, "reorder(j, l, k, i) unroll(i) bind(j, blocks) bind(l, threads)"
     values = Node(Op.INPUT, FLOAT32, (), 0, (tasks, 1, lanes))
