@@ -156,9 +156,11 @@ class Function(Instructions):
 
     def loop(self, loop: For, start: str, stop: str) -> None:
         name = f"{loop.axis.name}.{next(self.numbers)}"
-        self.lines.append(
-            f"  br i1 {self.emit(f'icmp slt i64 {start}, {stop}')}, label %{name}.loop, label %{name}.done"
-        )
+        if start.isdigit() and stop.isdigit() and int(start) < int(stop):  # LLVM would test even this, each time
+            self.lines.append(f"  br label %{name}.loop")
+        else:
+            is_entered = self.emit(f"icmp slt i64 {start}, {stop}")
+            self.lines.append(f"  br i1 {is_entered}, label %{name}.loop, label %{name}.done")
         before = self.block
         self.label(f"{name}.loop")
         self.lines.append(f"  %{name}.at = phi i64 [{start}, %{before}], [%{name}.next, %{name}.step]")

@@ -43,6 +43,11 @@ def test_a_contractions_inner_loop_is_full_width_fmas_on_registers(target, name)
     assert max(kernel.tasks) >= kernel.target.cores
 
 
+def test_a_loop_of_constant_length_is_entered_without_a_test():
+    kernel = kernel_for("avx2", *PRODUCTS["conv"])
+    assert not re.search(r"icmp slt i64 \d+, \d+", kernel.source.text)
+
+
 def causal(scores):
     return Tensor.ones(*scores.shape[-2:]).tril().bool().where(scores, -math.inf)
 
