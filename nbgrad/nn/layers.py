@@ -4,10 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 from nbgrad.tensor import Tensor, primitives
 from nbgrad.tensor.arguments import aliases
 from nbgrad.tensor.ops.windows import PerAxis, WindowPadding, slides_of
+
+Layer = TypeVar("Layer", bound=type)
+
+
+def shows_weights(kind: Layer) -> Layer:
+    """Have a layer print as its name and its tensors' shapes."""
+
+    def shown(layer: object) -> str:
+        shapes = (f"{name}={x.shape}" for name, x in vars(layer).items() if isinstance(x, Tensor) and x.ndim)
+        return f"{type(layer).__name__}({', '.join(shapes)})"
+
+    kind.__repr__ = shown  # type: ignore[assignment]
+    return kind
 
 
 def _initial(*shape: int, fan_in: int) -> Tensor:
@@ -16,6 +30,7 @@ def _initial(*shape: int, fan_in: int) -> Tensor:
     return Tensor.uniform(*shape, low=-bound, high=bound)
 
 
+@shows_weights
 class Linear:
     """`x @ weight.T + bias`, over x's last axis.
 
@@ -31,6 +46,7 @@ class Linear:
         return x.linear(self.weight.transpose(), self.bias)
 
 
+@shows_weights
 class Embedding:
     """A learned vector for each integer from 0 up to `vocab_size`. Any other index raises IndexError.
 
@@ -48,6 +64,7 @@ class Embedding:
         return primitives.gather(self.weight, (primitives.checked_index(idx, self.weight.shape[0], wrap=False),))
 
 
+@shows_weights
 class _Convolution:
     """What the convolution layers share. A `kernel_size` that is one number is that for each of `_rank` axes."""
 
@@ -139,6 +156,7 @@ class ConvTranspose1d(ConvTranspose2d):
     _rank = 1
 
 
+@shows_weights
 class LSTMCell:
     """One step of a long short-term memory. It takes and returns the state (h, c), which starts at zero.
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from nbgrad.nn.layers import shows_weights
 from nbgrad.tensor import Tensor, dtypes
 from nbgrad.tensor.arguments import aliases
 from nbgrad.tensor.primitives import with_gradient
@@ -35,6 +36,7 @@ def _last_axes(layer: object, x: Tensor, shape: tuple[int, ...]) -> range:
     return range(-len(shape), 0)
 
 
+@shows_weights
 class BatchNorm:
     """Normalises each channel of [batch, channels, *spatial].
 
@@ -109,6 +111,7 @@ class BatchNorm:
 BatchNorm1d = BatchNorm2d = BatchNorm3d = BatchNorm
 
 
+@shows_weights
 class GroupNorm:
     """Normalises each group of channels in each example of [batch, channels, *spatial].
 
@@ -129,6 +132,7 @@ class GroupNorm:
         return narrowed(_scaled(standard, self.weight, self.bias, x.ndim - 2), x)
 
 
+@shows_weights
 class InstanceNorm:
     """Normalises each channel in each example of [batch, channels, *spatial].
 
@@ -148,6 +152,7 @@ class InstanceNorm:
         return narrowed(_scaled(standard, self.weight, self.bias, x.ndim - 2), x)
 
 
+@shows_weights
 class LayerNorm:
     """Normalises over the last axes, whose sizes are `normalized_shape`.
 
@@ -180,6 +185,7 @@ class LayerNorm2d(LayerNorm):
         return super().__call__(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
+@shows_weights
 class RMSNorm:
     """Divides by the root of the mean square along the last axis. Nothing is subtracted or added.
 

@@ -27,6 +27,9 @@ class _Quantized:
         self.blocks = {weight.kind: Tensor(tiles.permute(0, 2, 3, 1), requires_grad=False).realize()}
         self.version = Version(1, tiles.device, requires_grad=False)
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(self.blocks)} weight={self.rows, self.columns})"
+
     @property
     def weight(self) -> Tensor:
         """The decoded matrix, as a lazy formula of the bytes."""

@@ -6,6 +6,8 @@ import torch
 from torch import nn as tnn
 
 from nbgrad import Tensor, nn
+from nbgrad.formats.blocks import Blocks
+from nbgrad.nn.quantized import QuantizedLinear
 from nbgrad.nn.state import get_state_dict, load_state_dict
 from tests.oracle import assert_close, compare, compare_errors, sample
 
@@ -159,3 +161,14 @@ def test_other_errors():
     compare_errors(
         lambda x, h: nn.LSTMCell(3, 4)(x, (h, h)), lambda x, h: tnn.LSTMCell(3, 4)(x, (h, h)), (2, 3), (1, 4)
     )
+
+
+def test_a_layer_prints_as_its_shapes():
+    layers = [nn.Linear(3, 5), nn.Conv1d(2, 4, 3, bias=False), nn.BatchNorm(4, affine=False), nn.LayerNorm2d(6)]
+    assert list(map(repr, layers)) == [
+        "Linear(weight=(5, 3), bias=(5,))",
+        "Conv1d(weight=(4, 2, 3))",
+        "BatchNorm(running_mean=(4,), running_var=(4,))",
+        "LayerNorm2d(weight=(6,), bias=(6,))",
+    ]
+    assert repr(QuantizedLinear(Blocks.of(Tensor.ones(5, 3), "int8"))) == "QuantizedLinear(INT8 weight=(5, 3))"
