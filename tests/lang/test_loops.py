@@ -288,6 +288,7 @@ def test_sharded_tensors_are_gathered():
 @pytest.mark.parametrize(
     "formula",
     [
+        lambda x: np.where(x > 0, np.round(x), np.clip(x, -1, -0.5)),
         lambda x: np.sqrt(np.abs(x)) + np.arctan(x),
         lambda x: np.maximum(np.float32(0.5), x) - np.float32(2) ** x,
         lambda x: (np.float32(0.1) > x) * np.float32(3) / np.exp(x),

@@ -452,7 +452,13 @@ def test_what_python_would_pass_over_in_silence():
 
 @pytest.mark.parametrize(
     ("body", "cure"),
-    [(lambda x: reversed(lang.range(8)), "negative step"), (lambda x: np.spacing(x[0]), "np.spacing cannot be used")],
+    [
+        (lambda x: reversed(lang.range(8)), "negative step"),
+        (lambda x: np.spacing(x[0]), "np.spacing cannot be used"),
+        (lambda x: np.nan_to_num(x[0]), "np.nan_to_num cannot be used"),
+        (lambda x: np.dot(x[0:4], x[4:8]), "np.dot cannot be used"),
+        (lambda x: np.dot(x, x), "np.dot cannot be used"),
+    ],
 )
 def test_what_python_and_numpy_cannot_do_in_a_kernel_says_what_can(body, cure):
     with pytest.raises(lang.KernelMistake, match=cure):

@@ -34,9 +34,56 @@ def paired(out, x):
         out[i] = x[i] * weight
 
 
+def counted_beforehand(out, x):
+    pairs = enumerate(lang.range(8))
+    for n, i in pairs:
+        out[i] = x[n]
+
+
+def grid():
+    for i in lang.range(2):
+        for j in lang.range(4):
+            yield 4 * i + j
+
+
+def counted_through_a_generator(out, x):
+    for n, i in enumerate(grid()):
+        out[i] = x[n]
+
+
+def tallied_through_a_generator(out, x):
+    count = 0
+    for i in grid():
+        out[i] = x[count]
+        count += 1  # noqa: SIM113
+
+
+def branch_on_one_line(out, x):
+    for i in lang.range(8):
+        y = x[i]
+        with lang.when(y < 0): y = 0  # noqa: E701  # fmt: skip
+        out[i] = y
+
+
+def loop_on_one_line(out, x):
+    count = 0
+    for _ in lang.range(8): count = count + 1  # noqa: E701  # fmt: skip
+    out[0] = count
+
+
 @pytest.mark.parametrize(
     ("kernel", "message"),
-    [(running_sum, r"totals\[…\] gets a new"), (signs, r"found\[…\] gets"), (counted, "enumerate"), (paired, "zip")],
+    [
+        (running_sum, r"totals\[…\] gets a new"),
+        (signs, r"found\[…\] gets"),
+        (counted, "enumerate"),
+        (paired, "zip"),
+        (counted_beforehand, "enumerate"),
+        (counted_through_a_generator, "enumerate"),
+        (tallied_through_a_generator, "count gets a new"),
+        (branch_on_one_line, "y gets a new"),
+        (loop_on_one_line, "count gets a new"),
+    ],
 )
 def test_what_would_silently_happen_once_is_refused(kernel, message):
     with pytest.raises(lang.KernelMistake, match=message):
@@ -60,3 +107,11 @@ def test_pythons_round_is_the_tensors():
             out[i] = round(x[i] * 3)
 
     assert_close(run(kernel, 8, X), (X * 3).round())
+
+
+def test_a_generator_may_hold_the_loops():
+    def kernel(out, x):
+        for i in grid():
+            out[i] = x[i] * 2
+
+    assert_close(run(kernel, 8, X), 2 * X)

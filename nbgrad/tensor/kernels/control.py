@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from types import TracebackType
@@ -21,7 +22,7 @@ from nbgrad.tensor.kernels.elementwise import Traced
 from nbgrad.tensor.kernels.races import PARALLEL, refuse_races
 from nbgrad.tensor.kernels.recorder import Scope, recorder
 from nbgrad.tensor.kernels.scalars import Scalar, as_data, to_index, to_scalar
-from nbgrad.tensor.kernels.source import Suite, current_line, name_given
+from nbgrad.tensor.kernels.source import Suite, current_line, is_calling, loop_suites, user_frame
 
 Bound = int | Traced
 
@@ -63,6 +64,8 @@ class _Loop:
         self._positions = _positions(mode, start, stop, step)
 
     def __iter__(self) -> _Loop:
+        if is_calling(sys._getframe(1)):  # it is a built-in function that wants the positions, and not a `for`
+            _refuse_wrapper()
         return self
 
     def __next__(self) -> Scalar:
@@ -72,21 +75,25 @@ class _Loop:
         raise KernelMistake("a kernel's loop runs backwards with a negative step, as in lang.range(n - 1, -1, -1).")
 
 
+def _refuse_wrapper() -> NoReturn:
+    raise KernelMistake(
+        "enumerate(), zip(), list() and the like would get only one item, since Python runs this loop's body once, to "
+        f"write it down. Loop with a plain `for`, and compute what you need from its position.{current_line().quoted}"
+    )
+
+
 def _positions(mode: Mode, start: Bound, stop: Bound | None, step: int) -> Iterator[Scalar]:
-    current, suite = recorder(), Suite()
-    if suite.wrapper:
-        raise KernelMistake(
-            f"{suite.wrapper}() would give only its first item, since Python runs this loop's body once, to write it "
-            f"down. Compute what you need from the loop's own position.{current_line().quoted}"
-        )
+    current, suites = recorder(), loop_suites()
+    if any(suite.is_counted for suite in suites):
+        _refuse_wrapper()
     first, count = _extent(mode, start, stop, step)
-    axis = current.axis(name_given(), max(count.bounds.high, 1))
+    axis = current.axis(suites[0].name, max(count.bounds.high, 1))
     is_whole = count.equals(axis.limit)
     scope = current.open(Scope(current_line(), axis, mode, TRUE if is_whole else axis.node < count))
     earlier = len(current.accesses)
     yield Scalar(simplify_index(first + axis.node * step), scope)
     body = current.close(scope)
-    if name := suite.rebound(repeats=True):
+    if name := next(filter(None, (suite.rebound(repeats=True) for suite in suites)), None):
         raise KernelMistake(
             f"{name} gets a new value inside {scope}, but Python runs that body only once, to write it down, so the "
             f"value cannot pass from one iteration to the next. {_cure(name)}{scope.line.quoted}"
@@ -127,7 +134,7 @@ class _Branch:
 
     def _open(self, condition: Node) -> None:
         recorder().unopened.pop(self, None)
-        self._suite = Suite()
+        self._suite = Suite(user_frame())
         if jump := self._suite.jump():
             raise KernelMistake(
                 f"`{jump}` would happen whatever the condition, since Python runs this body once, to write it down. "

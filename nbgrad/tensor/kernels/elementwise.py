@@ -131,10 +131,19 @@ class Traced:
             name, operands = name.replace("greater", "less"), operands[::-1]
         function = _NUMPY_OPERATORS.get(name) or (Method(name) if name in FUNCTIONS else None)
         if function is None or method != "__call__" or named:
-            raise KernelMistake(
-                f"np.{ufunc.__name__} cannot be used like this on {self.what}. dir(lang) lists the functions that can."
-            )
+            self._refuse_numpy(ufunc.__name__)
         return apply(function, *(x[()] if isinstance(x, np.ndarray) and not x.ndim else x for x in operands))
+
+    def __array_function__(self, function: Function, types: Any, operands: Sequence[Any], named: dict[str, Any]) -> Any:
+        """NumPy's other functions. Left alone, they would take a whole tile for one number, and `np.dot` for `*`."""
+        if named or (function, len(operands)) not in ((np.where, 3), (np.clip, 3), (np.round, 1)):
+            self._refuse_numpy(function.__name__)
+        return function_named(function.__name__)(*operands)
+
+    def _refuse_numpy(self, name: str) -> NoReturn:
+        raise KernelMistake(
+            f"np.{name} cannot be used like this on {self.what}. dir(lang) lists the functions that can."
+        )
 
     def __getattr__(self, name: str) -> Function:
         if name not in FUNCTIONS:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dis
 import inspect
 import linecache
 import os
@@ -43,7 +44,8 @@ def current_line() -> Line:
 
 class _Function(NamedTuple):
     text: str
-    statements: dict[int, ast.stmt]  # loops, `with`s and assignments, by each line of their heading
+    suites: dict[int, ast.For | ast.With]  # by each line of their heading
+    names: dict[int, str]  # what each line assigns to. It may be a suite's heading too
     uses: list[tuple[ast.AST, str, bool]]  # in the order that they run: where, which name, and whether it is read
     assigned: frozenset[str] = frozenset()
 
@@ -57,20 +59,18 @@ def _function(code: CodeType, filename: str) -> _Function:
     try:
         tree = ast.increment_lineno(ast.parse(opening + text), code.co_firstlineno - 2)
     except SyntaxError:  # the file has changed since
-        return _Function("", {}, [])
-    statements: dict[int, ast.stmt] = {}
+        return _Function("", {}, {}, [])
+    suites: dict[int, ast.For | ast.With] = {}
+    names: dict[int, str] = {}
     for node in ast.walk(tree):
-        if isinstance(node, ast.For | ast.With | ast.Assign):
-            heading = (
-                node.iter
-                if isinstance(node, ast.For)
-                else node.items[-1].context_expr
-                if isinstance(node, ast.With)
-                else node
-            )
-            statements |= dict.fromkeys(range(node.lineno, (heading.end_lineno or 0) + 1), node)
+        match node:
+            case ast.For(iter=last) | ast.With(items=[*_, ast.withitem(context_expr=last)]):
+                suites |= dict.fromkeys(range(node.lineno, (last.end_lineno or 0) + 1), node)
+            case ast.Assign(targets=[ast.Name(id=name)]):
+                names |= dict.fromkeys(range(node.lineno, (node.end_lineno or 0) + 1), name)
     uses = list(_uses(tree))
-    return _Function(textwrap.dedent(text).strip(), statements, uses, frozenset(x for _, x, reads in uses if not reads))
+    assigned = frozenset(name for _, name, reads in uses if not reads)
+    return _Function(textwrap.dedent(text).strip(), suites, names, uses, assigned)
 
 
 def _uses(node: ast.AST) -> Iterator[tuple[ast.AST, str, bool]]:
@@ -122,29 +122,49 @@ def text_of(code: CodeType) -> str:
 
 
 def name_given() -> str | None:
-    """The `i` of the running `for i in …`, or of `i = …`."""
+    """The `x` of the running `x = …`."""
     frame = user_frame()
-    statement = _function(frame.f_code, frame.f_code.co_filename).statements.get(frame.f_lineno)
-    match statement:
-        case ast.For(target=ast.Name(id=name)) | ast.Assign(targets=[ast.Name(id=name)]):
-            return name
-    return None
+    return _function(frame.f_code, frame.f_code.co_filename).names.get(frame.f_lineno)
+
+
+def is_calling(frame: FrameType) -> bool:
+    """Whether a frame is in the middle of a call, and not of a `for`, say. This needs no source text."""
+    return "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def loop_suites() -> list[Suite]:
+    """The running `for`'s and, if that is in a generator, that of each loop which it yields to."""
+    suites = [Suite(user_frame())]
+    while (frame := suites[-1].frame).f_code.co_flags & inspect.CO_GENERATOR and frame.f_back:
+        suites.append(Suite(frame.f_back))
+    return suites
 
 
 class Suite:
     """The body of the running `for` or `with`, which Python runs once however often the kernel will."""
 
-    def __init__(self) -> None:
-        self.frame = frame = user_frame()
+    def __init__(self, frame: FrameType) -> None:
+        self.frame = frame
         self.function = _function(frame.f_code, frame.f_code.co_filename)
-        statement = self.function.statements.get(frame.f_lineno)
-        self.body = statement.body if isinstance(statement, ast.For | ast.With) else []
+        self.statement = self.function.suites.get(frame.f_lineno)
+        self.body = self.statement.body if self.statement else []
         self.before = self._variables() if self.body else {}
-        #: `enumerate` or `zip`, if the loop is inside one. Python would then count, or pair, only once.
-        self.wrapper = None
-        match statement:
-            case ast.For(iter=ast.Call(func=ast.Name(id="enumerate" | "zip" as name))):
-                self.wrapper = name
+
+    @property
+    def name(self) -> str | None:
+        """The `i` of `for i in …`."""
+        match self.statement:
+            case ast.For(target=ast.Name(id=name)):
+                return name
+        return None
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether the loop is written with `enumerate` or `zip`, which would count, or pair, only once."""
+        match self.statement:
+            case ast.For(iter=ast.Call(func=ast.Name(id="enumerate" | "zip"))):
+                return True
+        return False
 
     def _variables(self) -> dict[str, list[object]]:
         """Each local's value, and the items of each list or dict that the function assigns items of."""
