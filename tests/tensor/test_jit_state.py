@@ -2,6 +2,8 @@
 
 import gc
 import weakref
+from collections import OrderedDict, deque
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
@@ -66,6 +68,74 @@ def test_a_replaced_tensor_is_noticed_though_the_old_one_lives(wrap):
     assert f(x).item() == 50
     model.layers[0].weights = {"w": old}
     assert f(x).item() == 20
+
+
+class Affine:
+    def __init__(self, weight, bias=None):
+        self.weight, self.bias = weight, bias
+
+    def __call__(self, x):
+        return x * self.weight + (0 if self.bias is None else self.bias)
+
+
+class Adapted(Affine):
+    def __call__(self, x):
+        return super().__call__(x) + x
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda model: model.layers.append(Tensor.neg), -20),
+        (lambda model: setattr(model, "layers", [*model.layers, Affine(Tensor(3))]), 60),
+        (lambda model: setattr(model, "layers", [model.layers[0], Tensor.square]), 400),
+        (lambda model: model.layers.__setitem__(0, Adapted(model.layers[0].weight)), 30),
+        (lambda model: setattr(model.layers[0], "bias", Tensor(1)), 21),
+    ],
+)
+def test_a_change_around_the_same_tensors_is_noticed(change, expected):
+    model = SimpleNamespace(layers=[Affine(Tensor(2)), Tensor.relu], steps=0)
+    f = counted(lambda x: x.sequential(model.layers))
+    for model.steps in range(3):
+        assert f(Tensor(10)).item() == 20
+    change(model)
+    assert (f(Tensor(10)).item(), f(Tensor(10)).item(), f.traces) == (expected, expected, 2)
+
+
+def test_a_new_order_is_noticed():
+    layers = OrderedDict(a=Affine(Tensor(2)), b=Affine(Tensor(1), Tensor(1)))
+    f = jit(lambda x: x.sequential(list(layers.values())))
+    assert f(Tensor(10)).item() == 21
+    layers.move_to_end("a")
+    assert f(Tensor(10)).item() == 22
+
+
+def test_tensors_are_followed_through_every_usual_holder():
+    @dataclass(slots=True)
+    class Slotted:
+        w: Tensor
+
+    class Listed(list):
+        w = None
+
+    class Shared:
+        w = Tensor(1)
+
+        def __call__(self):
+            return self.w * enclosed
+
+    slotted, listed, shared, given = Slotted(Tensor(1)), Listed(), Shared(), SimpleNamespace(w=Tensor(1))
+    listed.w, enclosed, keyed, queue = Tensor(1), Tensor(1), {(0, 1): Tensor(1)}, deque([Tensor(1)], 1)
+    old = [slotted.w, listed.w, Shared.w, given.w, enclosed, keyed[0, 1], queue[0]]
+    f = jit(lambda given=given: slotted.w * listed.w * shared() * given.w * keyed[0, 1] * queue[0])
+    changes = [partial(setattr, holder, "w") for holder in (slotted, listed, Shared, given)]
+    changes += [partial(keyed.__setitem__, (0, 1)), queue.append]
+    for count, change in enumerate(changes):
+        assert f().item() == 2**count
+        change(Tensor(2))
+    assert f().item() == 64
+    enclosed = Tensor(2)
+    assert f().item() == 128 and all(x.item() == 1 for x in old)
 
 
 def test_buffers_that_are_swapped_outside_need_two_traces():

@@ -1,14 +1,17 @@
 """The names, attributes and items through which a function can reach its tensors, such as `model.layers[0].weight`.
 
-A replay is stale once one of them holds something else, even if the tensor that it held lives on in an optimiser.
+A replay is stale once one of them holds something else, even if the tensor that it held lives on in an optimiser. So it
+is when a holder on the way changes its outline: a list of layers grows, an activation is swapped, a bias is given.
+Numbers are left out, since a step count would then have every call traced.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
-from functools import partial
-from operator import getitem
-from types import FunctionType, MethodType, ModuleType, NoneType
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -18,56 +21,76 @@ from nbgrad.tensor.tensor import Tensor
 #: A larger container is data, and is not searched. The search goes breadth first, and ends after the second number.
 _LARGEST_CONTAINER, _MOST_PLACES = 10_000, 100_000
 _PLAIN = frozenset({NoneType, bool, int, float, str})
-_PARTS = {MethodType: ("__self__", "__func__"), partial: ("func", "args", "keywords")}
+_CONTAINERS: tuple[Any, ...] = (OrderedDict, dict, list, tuple, deque)
 _MACHINERY = ("nbgrad.tensor", "nbgrad.devices", "nbgrad.compile")
 
-Read = Callable[[Any, Any], Any]
+#: Gives a thing's keys, and what it holds. No property, `__getattr__` or `__iter__` of the user's runs.
+Reader = Callable[[Any], tuple[Iterable[Any], list[Any]]]
 
 
-class Place(NamedTuple):
-    """`read(owner, key)` gives `content`. Objects go by number, so that nothing is kept alive. 0 owns the roots."""
-
-    owner: int
-    read: Read
-    key: Any
-    content: int
+def _attributes(thing: Any) -> tuple[Iterable[Any], list[Any]]:
+    named = thing.__dict__
+    return named, [*named.values(), type(thing)]
 
 
-def _root(_: None, link: ref[Any]) -> Any:
-    return link()
+def _wrapped(thing: Any) -> tuple[Iterable[Any], list[Any]]:
+    return (), [vars(thing).get("__wrapped__")]
 
 
-def _attribute(thing: Any, name: str) -> Any:
-    return thing.__dict__[name]
+def _of_function(function: FunctionType) -> tuple[Iterable[Any], list[Any]]:
+    enclosed = map(contents_of, function.__closure__ or ())
+    read = map(function.__globals__.get, globals_read(function.__code__))
+    return (), [*enclosed, *read, function.__defaults__, function.__kwdefaults__]
 
 
-def _global(function: FunctionType, name: str) -> Any:
-    return function.__globals__.get(name)
+def _of_class(kind: type) -> tuple[Iterable[Any], list[Any]]:
+    return vars(kind), [*vars(kind).values(), *kind.__bases__]
 
 
-def _enclosed(function: FunctionType, number: int) -> Any:
-    return contents_of((function.__closure__ or ())[number])
+def _of_any(container: Any, slots: list[Any], thing: Any) -> tuple[Iterable[Any], list[Any]]:
+    named: Mapping[str, Any] = thing.__dict__ if type(thing).__dictoffset__ else {}
+    keys, contents = [*named], [*named.values(), type(thing)]
+    if container and container.__len__(thing) <= _LARGEST_CONTAINER:
+        keys += container.keys(thing) if issubclass(container, dict) else ()
+        contents += container.values(thing) if issubclass(container, dict) else container.__iter__(thing)
+    for slot in slots:
+        with suppress(AttributeError):  # it is not yet set
+            contents.append(slot.__get__(thing))
+    return keys, contents
 
 
-def _inside(thing: Any) -> list[tuple[Read, Any]]:
-    """How to read each thing that this one holds, and its key. No property or `__getattr__` of the user's runs."""
-    kind = type(thing)
-    if issubclass(kind, list | tuple | dict) and len(thing) > _LARGEST_CONTAINER:
-        return []
-    if issubclass(kind, dict):
-        return [(dict.get, key) for key in list(thing) if type(key) in _PLAIN]
-    if issubclass(kind, list | tuple):
-        return [(getitem, number) for number in range(len(thing))]
-    if kind in _PARTS:
-        return [(getattr, name) for name in _PARTS[kind]]
-    if not kind.__dictoffset__ or issubclass(kind, Tensor | type | ModuleType):
-        return []
-    if str((thing if kind is FunctionType else kind).__module__).startswith(_MACHINERY):
-        return [(_attribute, "__wrapped__")] * ("__wrapped__" in vars(thing))  # as another jit has
-    if kind is FunctionType:
-        enclosed = [(_enclosed, number) for number in range(len(thing.__closure__ or ()))]
-        return [*enclosed, *((_global, name) for name in globals_read(thing.__code__))]
-    return [(_attribute, name) for name in list(vars(thing))]
+@lru_cache(maxsize=1024)
+def _reader_of_instances(kind: type) -> Reader | None:
+    if issubclass(kind, Tensor | ModuleType):
+        return None
+    if str(kind.__module__).startswith(_MACHINERY):
+        return _wrapped if kind.__dictoffset__ else None  # as another jit has
+    container = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
+    slotted = [base for base in kind.__mro__ if "__slots__" in vars(base) or base in (MethodType, partial)]
+    slots = [x for base in slotted for x in vars(base).values() if type(x) is MemberDescriptorType]
+    if container or slots:
+        return partial(_of_any, container, slots)
+    return _attributes if kind.__dictoffset__ else None
+
+
+def _reader(thing: Any, modules: Collection[str]) -> Reader | None:
+    """Only these modules' classes are searched. From a library's, the search would spread through all of its code."""
+    if issubclass(type(thing), type):
+        return _of_class if vars(thing).get("__module__") in modules else None
+    if type(thing) is FunctionType:
+        return _wrapped if str(thing.__module__).startswith(_MACHINERY) else _of_function
+    kind: type = type(thing)
+    return _reader_of_instances(kind)
+
+
+class Holder(NamedTuple):
+    """What a thing held. Things go by number, and keys by hash, so that nothing is kept alive."""
+
+    read: Reader
+    kind: type
+    keys: list[int]
+    kinds: list[type]
+    held: list[tuple[int, int]]  # a position among the contents, and the number of the thing there
 
 
 class Places:
@@ -76,44 +99,60 @@ class Places:
     def __init__(self, function: Callable[..., Any] | None = None, arguments: Iterable[Any] = ()) -> None:
         # A method is made anew for each call, but its parts last.
         parts = [function.__self__, function.__func__] if isinstance(function, MethodType) else [function]
-        roots = [ref(x) for x in (*parts, *arguments) if type(x).__weakrefoffset__ and not isinstance(x, Tensor)]
-        self._places: list[Place] = []
-        things: list[Any] = [None]
-        numbers: dict[int, int] = {}
-        budget = _MOST_PLACES
-        for owner, thing in enumerate(things):  # which grows meanwhile
-            ways = _inside(thing) if owner else [(_root, root) for root in roots]
-            for read, key in ways:
-                if type(content := read(thing, key)) not in _PLAIN:
-                    if numbers.setdefault(id(content), len(things)) == len(things):
-                        things.append(content)
-                    self._places.append(Place(owner, read, key, numbers[id(content)]))
-            if (budget := budget - len(ways)) <= 0:
-                break
-        self._tensors = {number: ref(x) for number, x in enumerate(things) if issubclass(type(x), Tensor)}
+        things = [x for x in (*parts, *arguments) if type(x).__weakrefoffset__ and not isinstance(x, Tensor)]
+        things = list({id(x): x for x in things}.values())
+        modules = ["__main__", *(x.__module__ if type(x) is FunctionType else type(x).__module__ for x in things)]
+        numbers, roots, budget = {id(x): number for number, x in enumerate(things)}, len(things), _MOST_PLACES
+        self._holders: dict[int, Holder] = {}
+        for number, thing in enumerate(things):  # which grows meanwhile
+            if budget > 0 and (read := _reader(thing, modules)):
+                (keys, contents), held = read(thing), []
+                for position, content in enumerate(contents):
+                    if type(content) not in _PLAIN:
+                        if numbers.setdefault(id(content), len(things)) == len(things):
+                            things.append(content)
+                        held.append((position, numbers[id(content)]))
+                self._holders[number] = Holder(read, type(thing), [*map(hash, keys)], [*map(type, contents)], held)
+                budget -= len(contents)
+        #: The things that must stay the very same. Any other may give way to one with the same outline.
+        self._fixed = {
+            number: ref(x)
+            for number, x in enumerate(things)
+            if number < roots or issubclass(type(x), Tensor) or (callable(x) and type(x).__weakrefoffset__)
+        }
 
     def __bool__(self) -> bool:
-        return bool(self._places)
+        return bool(self._holders)
 
     def narrow(self, used: Collection[int]) -> None:
-        """Forget the ways that lead to none of the tensors with these ids."""
-        self._tensors = {number: link for number, link in self._tensors.items() if id(link()) in used}
+        """Keep the holders that lead to the tensors with these ids, and the functions and layers that they hold."""
         owners: dict[int, list[int]] = {}
-        for place in self._places:
-            owners.setdefault(place.content, []).append(place.owner)
-        wanted, waiting = set(self._tensors), list(self._tensors)
+        for owner, holder in self._holders.items():
+            for _, number in holder.held:
+                owners.setdefault(number, []).append(owner)
+        waiting = [number for number, link in self._fixed.items() if id(link()) in used]
+        wanted = set(waiting)
         while waiting:
             waiting += (found := set(owners.get(waiting.pop(), ())) - wanted)
             wanted |= found
-        self._places = [place for place in self._places if place.content in wanted]
+        holders = {number: holder for number, holder in self._holders.items() if number in wanted}
+        for holder in holders.values():
+            wanted |= {n for at, n in holder.held if n in self._fixed and not issubclass(holder.kinds[at], Tensor)}
+        self._holders = {
+            number: holder._replace(held=[place for place in holder.held if place[1] in wanted])
+            for number, holder in holders.items()
+        }
+        self._fixed = {number: link for number, link in self._fixed.items() if number in wanted}
 
     def are_unchanged(self) -> bool:
-        things: dict[int, Any] = {number: link() for number, link in self._tensors.items()}
-        things[0] = None
-        try:
-            for owner, read, key, content in self._places:
-                if things.setdefault(content, found := read(things[owner], key)) is not found:
+        things: dict[int, Any] = {number: link() for number, link in self._fixed.items()}
+        for owner, (read, kind, hashes, kinds, held) in self._holders.items():
+            if type(thing := things[owner]) is not kind:
+                return False
+            keys, contents = read(thing)
+            if [*map(type, contents)] != kinds or [*map(hash, keys)] != hashes:
+                return False
+            for position, number in held:
+                if things.setdefault(number, contents[position]) is not contents[position]:
                     return False
-        except (AttributeError, LookupError, TypeError):  # what is there now is another kind of thing
-            return False
         return True

@@ -202,7 +202,7 @@ class Trace:
         if self.obstacle is None and self._keeps_tensors(self.stand_ins.release(), thorough):
             self.obstacle = "it keeps a new tensor, where it could assign() to one that exists"
         if self.obstacle is None and not self.places.are_unchanged():
-            self.obstacle = "it rebinds a name, an attribute or an item that held a tensor, where it could assign()"
+            self.obstacle = "it rebinds a name, an attribute or an item on the way to a tensor, where it could assign()"
 
     def _finish_reading(self) -> None:
         for thing in [*self.results, *[source.tensor._grad for source in self.sources if source.grad_set]]:
