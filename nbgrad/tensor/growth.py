@@ -10,9 +10,8 @@ from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import Size
 from nbgrad.tensor.value import Value
 
-#: More sizes along one axis, the others staying as they are, than any one network has.
+#: More programs than a network needs for its batch sizes, training and evaluation.
 _MANY = 12
-_PRODUCTS = frozenset({"__matmul__", "matmul", "dot", "linear", "einsum", "conv2d"})
 
 _has_warned = False
 
@@ -20,21 +19,30 @@ _has_warned = False
 def warn_of_growing_sizes(values: Iterable[Value]) -> None:
     """Call it with the values of each graph that is about to be compiled. It warns once in a process."""
     global _has_warned
-    for value in values:
-        if value.op is not Op.REDUCE or value.method is None or value.method.co_name not in _PRODUCTS:
-            continue
-        for axis, size in enumerate(value.shape):
-            sizes = _sizes_seen((value.code, value.offset, value.shape[:axis], value.shape[axis + 1 :]))
-            sizes.add(size)
-            if len(sizes) >= _MANY and not _has_warned:
-                _has_warned, site = True, value.site
-                advice = (
-                    f"the product on {site.place} has had {_MANY} sizes along one axis, and each is compiled anew. "
-                    "Pad to a few sizes, or slice to a Variable's value, for which one program serves every size."
-                )
-                warnings.warn_explicit(advice, UserWarning, site.filename, site.line or 0)
+    # One line may make many layers of a network, so what is counted is the set of its sizes in each graph.
+    found: dict[Hashable, tuple[Value, set[Size]]] = {}
+    for value in filter(_is_contraction, values):
+        shape = value.inputs[0].shape
+        for axis, size in enumerate(shape):
+            found.setdefault((value.code, value.offset, shape[:axis], shape[axis + 1 :]), (value, set()))[1].add(size)
+    for product, (value, sizes) in found.items():
+        (seen := _sizes_seen(product)).add(frozenset(sizes))
+        if len(seen) >= _MANY and not _has_warned:
+            _has_warned, site = True, value.site
+            advice = (
+                f"the product on {site.place} has had {_MANY} sizes along one axis, and each is compiled anew. "
+                "Pad to a few sizes, or slice to a Variable's value, for which one program serves every size."
+            )
+            warnings.warn_explicit(advice, UserWarning, site.filename, site.line or 0)
+
+
+def _is_contraction(value: Value) -> bool:
+    """Whether it sums the products of two operands that are both repeated, as a matmul does."""
+    if value.op is not Op.REDUCE or (terms := value.inputs[0]).op is not Op.MUL:
+        return False
+    return all(operand.op is Op.EXPAND for operand in terms.inputs)
 
 
 @lru_cache(maxsize=4096)
-def _sizes_seen(product: Hashable) -> set[Size]:
+def _sizes_seen(product: Hashable) -> set[frozenset[Size]]:
     return set()
