@@ -53,9 +53,8 @@ def _labels(scores: Tensor, given: OperandLike, ignore_index: int | None) -> tup
     if not scores.ndim or labels.shape != scores.shape[:-1]:
         error = RuntimeError if labels.shape[:1] == scores.shape[:1] else ValueError
         problem = f"there must be one label for each set of scores: shape {scores.shape[:-1]}, not {labels.shape}"
-        if scores.ndim > 2 and labels.shape == (scores.shape[0], scores.shape[-1], *scores.shape[1:-2]):
-            problem += ". This loss takes classes along axis 1, and sparse_categorical_crossentropy last"
-        raise error(problem)
+        axes = ". cross_entropy and nll_loss take classes along axis 1, and sparse_categorical_crossentropy last"
+        raise error(problem + axes * (scores.ndim > 2))
     counts = labels.ones_like(dtype=dtypes.bool) if ignore_index is None else labels != ignore_index
     return primitives.checked_index(counts.where(labels, 0), scores.shape[-1], wrap=False), counts
 

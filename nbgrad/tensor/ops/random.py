@@ -120,9 +120,8 @@ class Random:
         >>> Tensor.randint(3, low=4, high=5).tolist()
         [4, 4, 4]
         """
-        if len(shape) > 1 and isinstance(shape[-1], Sequence):
-            ends = ", ".join(map("{}={}".format, ("low", "high")[-len(shape[:-1]) :], shape[:-1]))
-            raise TypeError(f"the shape comes first here, unlike in PyTorch: write randint({shape[-1]}, {ends})")
+        if "size" in kwargs or (len(shape) > 1 and isinstance(shape[-1], Sequence)):
+            raise TypeError("the shape comes first here, unlike in PyTorch: write randint(*shape, low=…, high=…)")
         dtype, device = placement(kwargs, INT32)
         low, high = operator.index(low), operator.index(high)
         if low >= high:

@@ -184,4 +184,6 @@ def test_scores_with_their_classes_last_are_told_which_loss_takes_them():
     scores, labels = Tensor.zeros(2, 3, 5), Tensor.zeros(2, 3, dtype="int32")
     with pytest.raises(RuntimeError, match="classes along axis 1, and sparse_categorical_crossentropy last"):
         scores.cross_entropy(labels)
+    with pytest.raises(RuntimeError, match="cross_entropy and nll_loss take classes along axis 1"):
+        scores.transpose(1, 2).sparse_categorical_crossentropy(labels)
     assert_close(scores.sparse_categorical_crossentropy(labels), np.float32(math.log(5)))

@@ -227,7 +227,7 @@ def test_errors(mistake, error):
         mistake()
 
 
-@pytest.mark.parametrize(("ends", "advice"), [((9,), "high=9"), ((2, 9), "low=2, high=9")])
-def test_randint_in_pytorchs_order_says_what_to_write(ends, advice):
-    with pytest.raises(TypeError, match=rf"write randint\(\(4, 5\), {advice}\)"):
-        Tensor.randint(*ends, (4, 5))
+@pytest.mark.parametrize(("given", "named"), [((9, (4,)), {}), ((2, 9, (4, 5)), {}), ((2, 9), {"size": (4,)})])
+def test_randint_in_pytorchs_order_says_what_to_write(given, named):
+    with pytest.raises(TypeError, match=r"write randint\(\*shape, low=…, high=…\)"):
+        Tensor.randint(*given, **named)
