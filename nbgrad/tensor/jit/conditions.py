@@ -24,7 +24,7 @@ class Conditions:
     def __init__(self, trace: Trace, variables: Sequence[Node]) -> None:
         sources = trace.sources
         self._ambience, self._names = trace.ambience, trace.names
-        self._places = trace.places or None
+        self._ways = trace.ways or None
         self._others = [
             (source.origin, None if source.derived else source.state, source.tensor._parent is None)
             for source in sources
@@ -52,7 +52,7 @@ class Conditions:
         for now, then in self._names:
             if now() is not then():
                 return None
-        if self._places is not None and not self._places.are_unchanged():
+        if self._ways is not None and not self._ways.are_unchanged():
             return None
         tensors = arguments.copy()
         for origin, state, is_base in self._others:

@@ -96,7 +96,7 @@ class Holder(NamedTuple):
 class Places:
     """Every way to a tensor from a function, and from those of its arguments that are no tensors."""
 
-    def __init__(self, function: Callable[..., Any] | None = None, arguments: Iterable[Any] = ()) -> None:
+    def __init__(self, function: Callable[..., Any], arguments: Iterable[Any]) -> None:
         # A method is made anew for each call, but its parts last.
         parts = [function.__self__, function.__func__] if isinstance(function, MethodType) else [function]
         things = [x for x in (*parts, *arguments) if type(x).__weakrefoffset__ and not isinstance(x, Tensor)]
@@ -121,11 +121,8 @@ class Places:
             if number < roots or issubclass(type(x), Tensor) or (callable(x) and type(x).__weakrefoffset__)
         }
 
-    def __bool__(self) -> bool:
-        return bool(self._holders)
-
-    def narrow(self, used: Collection[int]) -> None:
-        """Keep the holders that lead to the tensors with these ids, and the functions and layers that they hold."""
+    def narrow(self, used: Collection[int]) -> Ways:
+        """The holders that lead to the tensors with these ids, and the functions and layers that they hold."""
         owners: dict[int, list[int]] = {}
         for owner, holder in self._holders.items():
             for _, number in holder.held:
@@ -138,21 +135,42 @@ class Places:
         holders = {number: holder for number, holder in self._holders.items() if number in wanted}
         for holder in holders.values():
             wanted |= {n for at, n in holder.held if n in self._fixed and not issubclass(holder.kinds[at], Tensor)}
-        self._holders = {
-            number: holder._replace(held=[place for place in holder.held if place[1] in wanted])
-            for number, holder in holders.items()
-        }
-        self._fixed = {number: link for number, link in self._fixed.items() if number in wanted}
+        return Ways(holders, {number: link for number, link in self._fixed.items() if number in wanted})
+
+
+class Ways:
+    """Holders, laid out for the check that every call makes. It reads them all into one row, after the fixed things."""
+
+    def __init__(self, holders: Mapping[int, Holder], fixed: Mapping[int, ref[Any]]) -> None:
+        self._links = list(fixed.values())
+        homes = {number: position for position, number in enumerate(fixed)}  # where in the row each thing first is
+        self._steps: list[tuple[int, type, Reader, int]] = []
+        self._keys: list[int] = []
+        self._kinds: list[type] = []
+        self._repeats: list[tuple[int, int]] = []  # two positions that have the same thing
+        for owner, holder in holders.items():
+            start = len(fixed) + len(self._kinds)
+            for at, number in holder.held:
+                if (number in fixed or number in holders) and homes.setdefault(number, start + at) != start + at:
+                    self._repeats.append((start + at, homes[number]))
+            self._steps.append((homes[owner], holder.kind, holder.read, start + len(holder.kinds)))
+            self._keys += holder.keys
+            self._kinds += holder.kinds
+
+    def __bool__(self) -> bool:
+        return bool(self._steps)
 
     def are_unchanged(self) -> bool:
-        things: dict[int, Any] = {number: link() for number, link in self._fixed.items()}
-        for owner, (read, kind, hashes, kinds, held) in self._holders.items():
-            if type(thing := things[owner]) is not kind:
+        row, keys = [link() for link in self._links], list[Any]()
+        for position, kind, read, end in self._steps:
+            if type(row[position]) is not kind:
                 return False
-            keys, contents = read(thing)
-            if [*map(type, contents)] != kinds or [*map(hash, keys)] != hashes:
+            named, contents = read(row[position])
+            keys += named
+            row += contents
+            if len(row) != end:
                 return False
-            for position, number in held:
-                if things.setdefault(number, contents[position]) is not contents[position]:
-                    return False
-        return True
+        for one, other in self._repeats:
+            if row[one] is not row[other]:
+                return False
+        return [*map(type, row[len(self._links) :])] == self._kinds and [*map(hash, keys)] == self._keys

@@ -20,7 +20,7 @@ from nbgrad.tensor.dtypes import dtypes
 from nbgrad.tensor.generator import generator
 from nbgrad.tensor.history import History
 from nbgrad.tensor.jit.names import Binding, bindings
-from nbgrad.tensor.jit.places import Places
+from nbgrad.tensor.jit.places import Places, Ways
 from nbgrad.tensor.jit.signature import Itself, state_of
 from nbgrad.tensor.jit.stand_ins import StandIns
 from nbgrad.tensor.mode import mode
@@ -72,7 +72,7 @@ class Trace:
         self.differentiates = False
         self.obstacle: str | None = None  # why the trace cannot be replayed
         self.names: list[Binding] = []
-        self.places = Places()
+        self.ways = Ways({}, {})
         self.nest: Nest | None = None
         self.results: list[Any] = []
         self._seen: dict[int, Source] = {}  # by handle
@@ -175,7 +175,7 @@ class Trace:
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], thorough: bool) -> None:
         """Call the function, and leave what it returned in `nest` and `results`."""
         before, names = _contents(args, kwargs), bindings(function)
-        self.places = Places(function, [argument.thing for argument in before[1]])
+        places = Places(function, [argument.thing for argument in before[1]])
         call = exchange((args, kwargs), self.stand_ins.lend)
         self._seen |= {id(stand_in): self._add(argument, None) for stand_in, argument in self.stand_ins.lent}
         mode.trace = self
@@ -194,14 +194,14 @@ class Trace:
         for _, then in names:
             if isinstance(bound := then(), Bound):
                 self.fixed.update(variables_of(bound.size))
-        self.places.narrow({id(source.tensor) for source in self.sources if source.origin is not None})
+        self.ways = places.narrow({id(source.tensor) for source in self.sources if source.origin is not None})
         if _contents(args, kwargs) != before:
             self.obstacle = "it changes a container that it is given"
         if ambience() != self.ambience:
             self.obstacle = "it leaves a setting changed"
         if self.obstacle is None and self._keeps_tensors(self.stand_ins.release(), thorough):
             self.obstacle = "it keeps a new tensor, where it could assign() to one that exists"
-        if self.obstacle is None and not self.places.are_unchanged():
+        if self.obstacle is None and not self.ways.are_unchanged():
             self.obstacle = "it rebinds a name, an attribute or an item on the way to a tensor, where it could assign()"
 
     def _finish_reading(self) -> None:
