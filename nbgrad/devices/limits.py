@@ -18,7 +18,7 @@ from nbgrad.devices import cache as disk
 from nbgrad.devices.device import Device, Fault
 from nbgrad.devices.program import Program
 
-_CHAINS, _ROUNDS = 12, 2048
+_ROUNDS = 2048
 #: More than most last-level caches hold.
 _STREAMED_BYTES = 128 << 20
 
@@ -53,8 +53,9 @@ def measured_limits(device: Device, threads: int) -> Limits:
 
 
 def peak_flops(device: Device, threads: int, repeats: int = 5) -> float:
-    """Squares are summed in registers, in enough chains to hide the latency, with nothing to load."""
+    """Products are summed in registers, in enough chains to hide the latency."""
     target = device.target
+    chains = 12 if target.gpu or target.registers > 16 else 10  # or most factors would be loaded, which slows it
     lanes, tasks = target.vector_bytes // 4, 32 * (target.cores if target.gpu else threads)
     opts = f"reorder(j, k, i, l) unroll(i) vectorize(l) bind(j, {'blocks' if target.gpu else 'cores'})"
     if not target.gpu or target.gpu.is_cpu:
@@ -64,13 +65,13 @@ def peak_flops(device: Device, threads: int, repeats: int = 5) -> float:
     values = Node(Op.INPUT, FLOAT32, (), 0, (tasks, 1, lanes))
     terms = Node(Op.EXPAND, FLOAT32, (values,), None, (tasks, _ROUNDS, lanes))
     scales = Node(
-        Op.EXPAND, FLOAT32, (Node(Op.INPUT, FLOAT32, (), 1, (_CHAINS, 1, 1, 1)),), None, (_CHAINS, *terms.shape)
+        Op.EXPAND, FLOAT32, (Node(Op.INPUT, FLOAT32, (), 1, (chains, 1, 1, 1)),), None, (chains, *terms.shape)
     )
     products = scales * Node(Op.EXPAND, FLOAT32, (terms,), None, scales.shape)
-    sums = Node(Op.REDUCE, FLOAT32, (products,), Reduction(SUM, (2,)), (_CHAINS, tasks, lanes))
+    sums = Node(Op.REDUCE, FLOAT32, (products,), Reduction(SUM, (2,)), (chains, tasks, lanes))
     options = Options(opts=((0, opts),))
-    seconds = _fastest(Program(Graph.of(sums), device, options, threads), (tasks * lanes, _CHAINS), repeats)
-    return 2 * _CHAINS * tasks * _ROUNDS * lanes / seconds
+    seconds = _fastest(Program(Graph.of(sums), device, options, threads), (tasks * lanes, chains), repeats)
+    return 2 * chains * tasks * _ROUNDS * lanes / seconds
 
 
 def peak_bandwidth(device: Device, threads: int, repeats: int = 2) -> float:
