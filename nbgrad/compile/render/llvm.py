@@ -7,10 +7,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import MutableMapping
 
 from nbgrad.compile.ir.dtype import BOOL
-from nbgrad.compile.ir.kernel import Array, Mode, Write
+from nbgrad.compile.ir.kernel import Array, Memory, Mode, Write
 from nbgrad.compile.ir.loops import (
     Allocate,
     Barrier,
@@ -44,7 +45,8 @@ def render_llvm(procedure: Procedure, target: Target) -> Source:
         f"{procedure.name}.{phase.title}" if many else f"{procedure.name}.kernel" for phase in procedure.phases
     )
     fence = _X86_FENCE if target.triple.startswith("x86_64") else _FENCE
-    functions = [Function(procedure, phase, declarations, fence) for phase in procedure.phases]
+    register_bytes = target.registers * target.vector_bytes
+    functions = [Function(procedure, phase, declarations, fence, register_bytes) for phase in procedure.phases]
     lines = [f'target triple = "{target.triple}"']
     spelled: dict[int, Node] = {}
     for name, function in zip(names, functions, strict=True):
@@ -67,8 +69,21 @@ def render_llvm(procedure: Procedure, target: Target) -> Source:
 
 
 class Function(Instructions):
-    def __init__(self, procedure: Procedure, phase: Section, declarations: set[str], fence: str = _FENCE) -> None:
+    """After the loop that sums into half or more of the vector registers, constants are pinned to where they are used.
+
+    LLVM would hoist them above that loop, and then spill a part of the tile in it, which halves its speed.
+    """
+
+    def __init__(
+        self,
+        procedure: Procedure,
+        phase: Section,
+        declarations: set[str],
+        fence: str = _FENCE,
+        register_bytes: float = math.inf,
+    ) -> None:
         super().__init__(declarations)
+        self.register_bytes = register_bytes
         self.scratch_bytes = self.stack_bytes = 0
         self.label(".entry")
         self.parameters(procedure)
@@ -110,10 +125,12 @@ class Function(Instructions):
             self.scratch_bytes += aligned(array.nbytes)
 
     def body(self, body: Body) -> None:
-        outside = len(self.known)
+        outside, was_pinning, has_tile = len(self.known), self.pins_constants, False
         for statement in body:
             names = self.evaluate(*expressions_of(statement))
             match statement:
+                case Allocate(array=array):
+                    has_tile |= array.memory is Memory.ACCUMULATOR and 0.5 <= array.nbytes / self.register_bytes <= 1
                 case Let():
                     self.known[statement.value] = names[statement.value]
                 case Store():
@@ -126,12 +143,14 @@ class Function(Instructions):
                         statement,
                         *(("%.first", "%.last") if is_tasks else (names[statement.start], names[statement.stop])),
                     )
+                    self.pins_constants |= has_tile
                 case If():
                     self.branch(statement, names[statement.condition])
                 case Barrier():
                     self.barrier()
         while len(self.known) > outside:  # a dict gives up its newest entries first
             self.known.popitem()
+        self.pins_constants = was_pinning
 
     def write(self, write: Write, names: MutableMapping[Node, str]) -> None:
         """A streaming store must be aligned to its own size, and any other is left as an ordinary one."""

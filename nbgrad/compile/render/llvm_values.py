@@ -32,6 +32,8 @@ _FLOAT_INTRINSICS = {
     Op.SQRT: "sqrt", Op.FMA: "fmuladd",
 }
 # fmt: on
+#: What these are on a float32's bits.
+_ON_THE_SIGN = {Op.NEG: ("xor", -(1 << 31)), Op.ABS: ("and", (1 << 31) - 1)}
 
 
 def element_type(dtype: DType, in_memory: bool = False) -> str:
@@ -70,6 +72,14 @@ def _literal(node: Node) -> str:
     )
 
 
+def _works_on_floats(node: Node) -> bool:
+    """Or on their bits. The constants of addresses, and of shifts, are better left for LLVM to fold."""
+    if node.inputs[-1].dtype.is_float:
+        return True
+    integers = walk([node], stop=lambda one: one.op in (Op.READ, Op.BITCAST) or one.dtype.is_float)
+    return node.op not in (Op.SHL, Op.SHR) and any(one.op is Op.BITCAST for one in integers)
+
+
 def _constant_lanes(offsets: Node) -> list[int] | None:
     """The values of a multiple of iota."""
     form = linear_form(offsets)
@@ -98,6 +108,7 @@ class Instructions:
         self.declarations = declarations
         self.known: dict[Node, str] = {}
         self.numbers = count()
+        self.pins_constants = False
 
     def emit(self, instruction: str) -> str:
         name = f"%t.{next(self.numbers)}"
@@ -122,16 +133,26 @@ class Instructions:
                 self.spelled[len(self.lines) - 1] = node
         return names
 
-    def widened(self, node: Node, names: MutableMapping[Node, str], lanes: int) -> tuple[str, str]:
+    def widened(self, node: Node, names: MutableMapping[Node, str], lanes: int, pins: bool = False) -> tuple[str, str]:
         """A value's type and name as a vector of `lanes`, to which a scalar is broadcast."""
         element = element_type(node.dtype)
         kind = vector_of(element, lanes)
         if node.is_constant and lanes > 1:
+            if pins and element in ("float", "i32"):
+                return kind, self.pinned(element, _literal(node), lanes)
             return kind, f"splat ({element} {_literal(node)})"
-        if _lanes(node) == lanes:
-            return kind, names[node]
-        first = self.emit(f"insertelement {kind} poison, {element} {names[node]}, i64 0")
-        return kind, self.emit(f"shufflevector {kind} {first}, {kind} poison, <{lanes} x i32> zeroinitializer")
+        return kind, names[node] if _lanes(node) == lanes else self.broadcast(element, names[node], lanes)
+
+    def broadcast(self, element: str, scalar: str, lanes: int) -> str:
+        kind = vector_of(element, lanes)
+        first = self.emit(f"insertelement {kind} poison, {element} {scalar}, i64 0")
+        return self.emit(f"shufflevector {kind} {first}, {kind} poison, <{lanes} x i32> zeroinitializer")
+
+    def pinned(self, element: str, literal: str, lanes: int) -> str:
+        """A constant vector that is loaded just here, since LLVM does not move a volatile load out of a loop."""
+        name = f"@.{element}.{literal}"
+        self.declarations.add(f"{name} = private constant {element} {literal}")
+        return self.broadcast(element, self.emit(f"load volatile {element}, ptr {name}"), lanes)
 
     def spell(self, node: Node, names: MutableMapping[Node, str]) -> str:
         op, lanes = node.op, _lanes(node)
@@ -141,7 +162,8 @@ class Instructions:
             return f"<{', '.join(f'{element_type(node.dtype)} {lane}' for lane in range(lanes))}>"
         if op is Op.READ:
             return self.read(node, names)
-        operands = [self.widened(operand, names, lanes) for operand in node.inputs]
+        pins = self.pins_constants and lanes > 1 and _works_on_floats(node)
+        operands = [self.widened(operand, names, lanes, pins) for operand in node.inputs]
         typed = ", ".join(" ".join(operand) for operand in operands)
         (kind, first), dtype = operands[0], node.inputs[0].dtype
         suffix = _suffix(element_type(dtype), lanes)
@@ -157,6 +179,11 @@ class Instructions:
             return self.emit(f"bitcast {typed} to {vector_of(element_type(node.dtype), lanes)}")
         if dtype.is_float:
             assert not dtype.is_narrow_float, f"{op.name} of {dtype} was not expanded"
+            if pins and op in _ON_THE_SIGN and dtype is FLOAT32:  # each needs a mask
+                (instruction, mask), integers = _ON_THE_SIGN[op], vector_of("i32", lanes)
+                bits = self.emit(f"bitcast {typed} to {integers}")
+                bits = self.emit(f"{instruction} {integers} {bits}, {self.pinned('i32', str(mask), lanes)}")
+                return self.emit(f"bitcast {integers} {bits} to {kind}")
             if op in _FLOAT_INTRINSICS:
                 return self.call(kind, f"{_FLOAT_INTRINSICS[op]}.{suffix}", *operands)
             return self.emit(f"fneg {typed}" if op is Op.NEG else f"{_FLOAT[op]} {kind} {first}, {operands[1][1]}")

@@ -43,6 +43,25 @@ def test_a_contractions_inner_loop_is_full_width_fmas_on_registers(target, name)
     assert max(kernel.tasks) >= kernel.target.cores
 
 
+@pytest.mark.parametrize("target", ["avx2", "avx512"])
+@pytest.mark.parametrize("name", ["gelu", "silu", "tanh", "softplus", "erf"])
+@pytest.mark.parametrize("sizes", [(512, 768, 3072), (128, 384, 1536)])
+def test_an_epilogues_constants_push_no_accumulator_out_of_its_register(target, name, sizes):
+    rows, terms, columns = sizes
+    shapes = (rows, terms), (columns, terms), (columns,)
+    kernel = kernel_for(target, lambda x, w, b: getattr(x.linear(w.T, b), name)(), *shapes)
+    loops = re.findall(r"(?s)\n(\.LBB\w+):((?:(?!\.LBB).)*)\1\n", assembly(kernel.source.text, kernel.target))
+    sums = [body for _, body in loops if body.count("vfmadd231ps") >= 10 and "rip" not in body]
+    assert sums and not any(re.search(r"%[yz]mm\d+, [-\d]*\(%r[sb]p\)", body) for body in sums)
+
+
+@pytest.mark.parametrize("name", ["gelu", "tanh", "softplus", "erf", "abs", "neg"])
+def test_an_epilogue_gives_the_bits_that_it_gives_alone(name):
+    x, w = Tensor(np.round(sample(96, 32) * 2)), Tensor(np.round(sample(32, 96) * 2) / 8)  # whose sums are exact
+    fused, apart = getattr(x @ w, name)(), getattr((x @ w).realize(), name)()
+    assert fused.numpy().tobytes() == apart.numpy().tobytes()
+
+
 def test_a_loop_of_constant_length_is_entered_without_a_test():
     kernel = kernel_for("avx2", *PRODUCTS["conv"])
     assert not re.search(r"icmp slt i64 \d+, \d+", kernel.source.text)
