@@ -19,6 +19,8 @@ _has_warned = False
 def warn_of_growing_sizes(values: Iterable[Value]) -> None:
     """Call it with the values of each graph that is about to be compiled. It warns once in a process."""
     global _has_warned
+    if _has_warned:
+        return
     # One line may make many layers of a network, so what is counted is the set of its sizes in each graph.
     found: dict[Hashable, tuple[Value, set[Size]]] = {}
     for value in filter(_is_contraction, values):
@@ -27,13 +29,14 @@ def warn_of_growing_sizes(values: Iterable[Value]) -> None:
             found.setdefault((value.code, value.offset, shape[:axis], shape[axis + 1 :]), (value, set()))[1].add(size)
     for product, (value, sizes) in found.items():
         (seen := _sizes_seen(product)).add(frozenset(sizes))
-        if len(seen) >= _MANY and not _has_warned:
+        if len(seen) >= _MANY:
             _has_warned, site = True, value.site
             advice = (
                 f"the product on {site.place} has had {_MANY} sizes along one axis, and each is compiled anew. "
                 "Pad to a few sizes, or slice to a Variable's value, for which one program serves every size."
             )
             warnings.warn_explicit(advice, UserWarning, site.filename, site.line or 0)
+            return
 
 
 def _is_contraction(value: Value) -> bool:

@@ -76,8 +76,10 @@ def _works_on_floats(node: Node) -> bool:
     """Or on their bits. The constants of addresses, and of shifts, are better left for LLVM to fold."""
     if node.inputs[-1].dtype.is_float:
         return True
+    if node.op in (Op.SHL, Op.SHR):
+        return False
     integers = walk([node], stop=lambda one: one.op in (Op.READ, Op.BITCAST) or one.dtype.is_float)
-    return node.op not in (Op.SHL, Op.SHR) and any(one.op is Op.BITCAST for one in integers)
+    return any(one.op is Op.BITCAST for one in integers)
 
 
 def _constant_lanes(offsets: Node) -> list[int] | None:

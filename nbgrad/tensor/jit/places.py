@@ -29,6 +29,7 @@ Reader = Callable[[Any], tuple[Iterable[Any], list[Any]]]
 
 
 def _attributes(thing: Any) -> tuple[Iterable[Any], list[Any]]:
+    """`_of_any` for a plain object. Most holders are, and every call reads them."""
     named = thing.__dict__
     return named, [*named.values(), type(thing)]
 
