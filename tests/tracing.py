@@ -1,22 +1,9 @@
-"""Counts the work that tensors cause: traces, compilations and live objects."""
+"""Counts the work that tensors cause: compilations and live objects."""
 
 import gc
 
-from nbgrad import jit
 from nbgrad.tensor.history import History
 from nbgrad.tensor.value import Value
-
-
-def counted(function):
-    """`jit(function)`, with `traces` saying how often its Python has run."""
-
-    def counting(*args, **kwargs):
-        compiled.traces += 1
-        return function(*args, **kwargs)
-
-    compiled = jit(counting)
-    compiled.traces = 0
-    return compiled
 
 
 class Programs(list):

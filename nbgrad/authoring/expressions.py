@@ -11,7 +11,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType
 
-from nbgrad.authoring.rules import what_it_reads
+from nbgrad.authoring.rules import Rule
 from nbgrad.compile.ir.combiner import MAXIMUM, MINIMUM, PRODUCT, SUM
 from nbgrad.compile.ir.dtype import BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT32, DType, Number
 from nbgrad.compile.ir.graph import Reduction, Strided, has_valid_dtype
@@ -87,7 +87,7 @@ def example_firings(
 
 def _clues(rule: UserRule) -> tuple[list[Op], list[Number]]:
     assert isinstance(rule.function, FunctionType)
-    read = what_it_reads(rule.function)
+    read = _named_by(rule.function)
     codes = [code for one in (rule.function, *read) if isinstance(one, FunctionType) for code in _codes(one.__code__)]
     things = [*read, *(thing for code in codes for thing in code.co_consts)]
     things += [member for thing in things if isinstance(thing, tuple | frozenset) for member in thing]
@@ -95,6 +95,21 @@ def _clues(rule: UserRule) -> tuple[list[Op], list[Number]]:
     ops = [thing for thing in things if isinstance(thing, Op) and thing in REWRITABLE]
     numbers = [thing for thing in things if (type(thing) is int or type(thing) is float) and abs(thing) < 2**63]
     return sorted({*ops, *rule.ops}, key=lambda op: op.value), sorted(set(numbers))
+
+
+def _named_by(function: FunctionType) -> list[object]:
+    """The values of the outside names in a function, and in the helpers of its own module, with their members."""
+    found: list[object] = []
+    functions = [function]
+    for helper in functions:
+        values = [helper.__globals__.get(name) for code in _codes(helper.__code__) for name in code.co_names]
+        values += [*(helper.__defaults__ or ()), *inspect.getclosurevars(helper).nonlocals.values()]
+        for value in map(lambda value: value.__wrapped__ if isinstance(value, Rule) else value, values):
+            found += [*value, *value.values()] if isinstance(value, dict) else [value]
+            found += value if isinstance(value, list | set) else ()
+            if isinstance(value, FunctionType) and value.__globals__ is function.__globals__ and value not in functions:
+                functions.append(value)
+    return found
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

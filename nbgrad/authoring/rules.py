@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType
 from typing import TYPE_CHECKING, Self
 
 from nbgrad.compile.ir.node import Node
@@ -17,6 +16,7 @@ from nbgrad.compile.rewrite import equation_of
 from nbgrad.compile.rules.user import REWRITABLE, UserRule
 from nbgrad.devices import rulebook
 from nbgrad.tensor.dtypes import DTypeLike
+from nbgrad.tensor.guards import Guards, Watcher
 from nbgrad.tensor.mode import mode
 from nbgrad.tensor.realize import shared
 from nbgrad.tensor.tensor import Tensor
@@ -88,7 +88,7 @@ class Rule:
         self._function, self._began_enabled, self._source = function, began_enabled, ""
         with suppress(OSError):  # a function that was typed at a prompt has no source
             self._source = inspect.getsource(function)
-        self._latest = what_it_reads(function), UserRule(function, ops, self._source)
+        self._latest = _WatchedRule(function, ops, self._source)
         self._entered: list[int] = []
 
     @property
@@ -97,10 +97,9 @@ class Rule:
 
     def version(self) -> UserRule:
         """The rule as the compiler gets it. It is a new one once anything that the function reads has changed."""
-        now, (then, _) = what_it_reads(self._function), self._latest
-        if len(now) != len(then) or any(new is not old for new, old in zip(now, then, strict=True)):
-            self._latest = now, UserRule(self._function, self.ops, self._source)
-        return self._latest[1]
+        if self._latest.is_stale():
+            self._latest = _WatchedRule(self._function, self.ops, self._source)
+        return self._latest
 
     def __call__(self, node: Node) -> object:
         return self._function(node)
@@ -160,35 +159,18 @@ class Rule:
         return verdict.show() if show else verdict
 
 
-def what_it_reads(function: FunctionType) -> list[object]:
-    """The values of the outside names in a function, and in the helpers of its own module, with their members."""
-    found: list[object] = []
-    functions = [function]
-    for one in functions:
-        values = [one.__globals__.get(name) for name in _names(one.__code__)]
-        values += [*(one.__defaults__ or ()), *(one.__kwdefaults__ or {}).values()]
-        for cell in one.__closure__ or ():
-            with suppress(ValueError):  # the name is not yet bound
-                values.append(cell.cell_contents)
-        for value in values:
-            value = value._function if isinstance(value, Rule) else value
-            found += [value, *_members(value)]
-            if isinstance(value, FunctionType) and value.__globals__ is function.__globals__ and value not in functions:
-                functions.append(value)
-    return found
+class _WatchedRule(UserRule):
+    """One version of a rule, with guards on all that its function has read so far."""
 
+    def __init__(self, function: FunctionType, ops: Sequence[Op], source: str) -> None:
+        super().__init__(function, ops, source)
+        self._watcher = Watcher([function])
+        self._guards: Guards | None = None
 
-@functools.lru_cache(maxsize=256)
-def _names(code: CodeType) -> tuple[str, ...]:
-    own = [one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL"]
-    inner = [name for one in code.co_consts if isinstance(one, CodeType) for name in _names(one)]
-    return tuple(dict.fromkeys(own + inner))
+    def apply(self, node: Node) -> object:
+        self._guards = None
+        return self._watcher.run(self.function, node)
 
-
-def _members(value: object) -> Iterator[object]:
-    if isinstance(value, dict):
-        yield from (*value, *value.values())
-    elif isinstance(value, list | set):
-        yield from value
-    elif not isinstance(value, ModuleType | FunctionType | Tensor) and value is not Op:
-        yield from getattr(value, "__dict__", {}).values()
+    def is_stale(self) -> bool:
+        self._guards = self._guards or self._watcher.guards()
+        return self._watcher.problem(self._guards) is not None

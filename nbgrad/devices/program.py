@@ -163,7 +163,7 @@ class Plan:
             self._routine = load(self.program.device, self.script, self.program.threads)
         launch = Launch()
         launch.plan, launch.inputs, launch.scalars = self, inputs, scalars
-        launch.results = [buffers[number] for number in self.result_buffers]
+        launch.results = list(map(buffers.__getitem__, self.result_buffers))
         launch.job = self._routine.job(buffers, scalars)
         return launch
 

@@ -30,29 +30,27 @@ class Decoder:
 
     @jit
     @Tensor.no_grad()
-    def _read(self, weights: object, tokens: Tensor, caches: Any, start: int, count: int) -> None:
+    def _read(self, tokens: Tensor, caches: Any, start: int, count: int) -> None:
         self(tokens[:, :count], caches, start)  # nothing asks for the logits, so they are not computed
 
     @jit
     @Tensor.no_grad()
-    def _step(self, weights: object, token: Tensor, caches: Any, start: int) -> Tensor:
+    def _step(self, token: Tensor, caches: Any, start: int) -> Tensor:
         return self(token, caches, start)[0, 0]
 
     def continuation(
         self, prompt: Sequence[int], caches: Any, room: int, sampler: Sampler, biases: Iterator[Tensor] | None = None
     ) -> Iterator[int]:
         """The tokens after a prompt, until there are `room` in all. `biases` has what to add to each one's logits."""
-        parameters = get_parameters(self)
-        # `jit` does not see an attribute change, so a layer that was replaced has to show in the arguments.
-        weights, device = hash(tuple(map(id, parameters))), parameters[0].device
+        device = get_parameters(self)[0].device
         position, count = Variable("position", 0, room - 1), Variable("count", 1, _STRETCH)
         *earlier, token = prompt
         for start in range(0, len(earlier), _STRETCH):
             stretch = earlier[start : start + _STRETCH]
             padded = Tensor([stretch + [0] * (_STRETCH - len(stretch))], device, "int32")
-            self._read(weights, padded, caches, position.bind(start), count.bind(len(stretch)))
+            self._read(padded, caches, position.bind(start), count.bind(len(stretch)))
         for start in range(len(earlier), room - 1):
-            logits = self._step(weights, Tensor([[token]], device, "int32"), caches, position.bind(start))
+            logits = self._step(Tensor([[token]], device, "int32"), caches, position.bind(start))
             token = _choose(sampler, logits, next(biases) if biases else None).item()
             yield token
 

@@ -31,14 +31,21 @@ def opened(thing: Any) -> tuple[tuple[Any, ...], Sequence[Any]] | None:
     return None
 
 
-def flatten(thing: Any, leaves: list[Any], depth: int = 0) -> Nest | None:
-    """Append the leaves of `thing` to `leaves`, and return what held them."""
+def flatten(thing: Any, leaves: list[Any], depth: int = 0, subclasses: list[Any] | None = None) -> Nest | None:
+    """Append the leaves of `thing` to `leaves`, and return what held them.
+
+    A container of a user's class has methods, and maybe attributes, beside its leaves. `subclasses` gets that container
+    or, for a dataclass, whose attributes are all among the leaves, its class.
+    """
     if (contents := opened(thing)) is None:
         leaves.append(thing)
         return None
     if depth > _DEEPEST:
         raise ValueError(f"this {type(thing).__name__} holds itself, or is nested more than {_DEEPEST} deep")
-    return Nest(type(thing), contents[0], tuple([flatten(item, leaves, depth + 1) for item in contents[1]]))
+    if subclasses is not None and type(thing) not in (list, tuple, dict):
+        subclasses.append(thing if isinstance(thing, list | tuple | dict) else type(thing))
+    children = [flatten(item, leaves, depth + 1, subclasses) for item in contents[1]]
+    return Nest(type(thing), contents[0], tuple(children))
 
 
 def unflatten(nest: Nest | None, leaves: Iterator[Any]) -> Any:

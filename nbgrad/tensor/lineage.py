@@ -20,23 +20,25 @@ class Run(NamedTuple):
     time: int
     rows: Sequence[Row]
     watched: Sequence[int]
-    serials: Sequence[int]
-    computed: Sequence[int]  # when each of them had been realised, or 0
+    serials: list[int]
+    computed: list[int]  # when each of them had been realised, or 0
 
 
 #: A run, and a position in it.
 Cut = tuple[Run, int]
 
 
-def note_run(time: int, rows: Sequence[Row], watched: Sequence[int], values: Sequence[Value]) -> Run:
-    """Record that a run reads `values`, which stand at the `watched` positions."""
-    serials, computed = [], []
+def note_run(
+    time: int, rows: Sequence[Row], watched: Sequence[int], values: Sequence[Value], first: Run | None = None
+) -> Run:
+    """Record that a run reads what the run `first` did and then `values`, which stand at the `watched` positions."""
+    serials, computed = ([], []) if first is None else (first.serials.copy(), first.computed.copy())
     for value in values:
         serials.append(value.serial)
         computed.append(value.cut[0].time if value.cut else 0)
         if not value.consumed:
             value.consumed = time
-    return Run._make((time, rows, watched, serials, computed))
+    return tuple.__new__(Run, (time, rows, watched, serials, computed))  # its constructor is slower
 
 
 def may_depend(value: Value, target: Value) -> bool:

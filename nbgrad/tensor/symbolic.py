@@ -87,7 +87,7 @@ def holds(test: Test, left: Size, right: Size) -> bool:
     outcome = test(value_of(difference), 0)
     low, high = difference.node.bounds
     if mode.trace is not None and any(test(case, 0) != outcome for case in (low, high, min(max(0, low), high))):
-        mode.trace.guards[difference.node, test] = outcome
+        mode.trace.comparisons[difference.node, test] = outcome
     return outcome
 
 

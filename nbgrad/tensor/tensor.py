@@ -22,6 +22,7 @@ from nbgrad.tensor.symbolic import Bound, from_size
 from nbgrad.tensor.value import Mark, Value
 
 if TYPE_CHECKING:
+    from nbgrad.tensor.jit.weights import Weights
     from nbgrad.tensor.layout import Layout
     from nbgrad.tensor.ops import Families
 else:
@@ -43,12 +44,23 @@ class _Training:
         return settings.current().training
 
 
+#: The attributes that users have set on the class `Tensor`, such as methods of their own. Guards follow these.
+extensions: dict[str, object] = {}
+
+
 class _TensorType(type):
     def __setattr__(cls, name: str, value: object) -> None:
         if name == "training":
             settings.change(TRAINING=bool(value))
         else:
             super().__setattr__(name, value)
+            if cls is Tensor:
+                extensions[name] = value
+
+    def __delattr__(cls, name: str) -> None:
+        super().__delattr__(name)
+        if cls is Tensor:
+            extensions.pop(name, None)
 
 
 class Tensor(Families, metaclass=_TensorType):
@@ -75,6 +87,7 @@ class Tensor(Families, metaclass=_TensorType):
     _views: dict[builtins.int, ref[Tensor]] | None = None
     _layout: Layout | None = None  # if it was a view, and is not dense, though its base is gone
     _written = 0  # when
+    _listeners: tuple[ref[Weights], ...] = ()  # replays that take its value and its `requires_grad` for granted
 
     def __init__(
         self,
@@ -124,6 +137,14 @@ def value_in(tensor: Tensor) -> Value:
     return tensor._value or tensor._refresh()
 
 
+def announce_change(tensor: Tensor) -> None:
+    """Call it before a tensor gets another value or another `requires_grad`."""
+    for link in tensor._listeners:
+        if (weights := link()) is not None:
+            weights.forget()
+    tensor._listeners = ()
+
+
 def handle(value: Value, history: History | None = None) -> Tensor:
     """A new tensor on a value."""
     tensor = object.__new__(Tensor)
@@ -156,5 +177,5 @@ def family(methods: Family) -> Family:
             takes = inspect.signature(member).parameters
             others = {alias: own for alias, own in _OTHER_NAMES.items() if own in takes and alias not in takes}
             member = aliases(**others)(member) if others else member
-        setattr(Tensor, name, member)
+        type.__setattr__(Tensor, name, member)
     return methods

@@ -16,7 +16,7 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
-from nbgrad.compile.ir.dtype import DType
+from nbgrad.compile.ir.dtype import BOOL, DType
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import Shape
 from nbgrad.devices.buffer import Buffer
@@ -126,6 +126,11 @@ class Value:
         """Move this value's operation beneath a CONTIGUOUS, so that all who read it, old and new, read it stored."""
         if self.op is not Op.CONTIGUOUS and self.owner is None:
             self.op, self.inputs, self.arg = Op.CONTIGUOUS, (copy.copy(self),), None
+
+
+def users_site() -> Site:
+    """The user's line that is running."""
+    return Value(Mark.ABSENT, BOOL, (), (), None, "").site
 
 
 def stored(buffer: Buffer, dtype: DType, shape: Shape, device: str) -> Value:

@@ -17,7 +17,7 @@ from nbgrad.tensor.history import History
 from nbgrad.tensor.layout import Layout, dense
 from nbgrad.tensor.mode import Tracking, mode
 from nbgrad.tensor.realize import shared
-from nbgrad.tensor.tensor import Tensor, family, value_in
+from nbgrad.tensor.tensor import Tensor, announce_change, family, value_in
 from nbgrad.tensor.value import Mark, Value, tick
 
 
@@ -63,6 +63,8 @@ def _retire(tensor: Tensor, former: History | None) -> None:
 
 def rebind(base: Tensor, value: Value, history: History | None = None) -> None:
     """Give a tensor that is no view a new value."""
+    if base._listeners:
+        announce_change(base)
     if base._views:
         outdate_views(base)
     former = base._history
@@ -180,7 +182,8 @@ def write(target: Tensor, source: Tensor, keeps_split: bool = True) -> None:
         if 0 < base._written < shared.last_run or (not base._written and value_in(base).owner is not None):
             shared.pending[id(base)] = ref(base)
         base._written = tick()
-    rebind(base, value_in(new), new._history)
+    with shared.lock:  # or another thread's trace could take this write for its own
+        rebind(base, value_in(new), new._history)
     if top and tracking and (path[top]._history or recorded._history):
         path[top]._history = recorded._history
         if mode.trace is not None and mode.trace.source(path[top]) is not None:

@@ -10,7 +10,6 @@ import pytest
 
 from nbgrad import Tensor, jit, nn
 from nbgrad.nn.state import get_parameters, get_state_dict, load_state_dict
-from tests.tracing import counted
 
 
 @dataclass(slots=True)
@@ -117,7 +116,7 @@ def test_a_failed_load_changes_nothing(second, match):
 def test_a_load_inside_jit_is_replayed():
     online, target = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
 
-    @counted
+    @jit
     def copy_and_apply(x):
         load_state_dict(target, get_state_dict(online), verbose=False)
         return target(x)
@@ -127,7 +126,7 @@ def test_a_load_inside_jit_is_replayed():
     for weight in (1, 2, 3):
         online.weight.assign(weight)
         assert (copy_and_apply(x).item(), target.weight.item()) == (2 * weight, weight)
-    assert copy_and_apply.traces == 1
+    assert copy_and_apply.trace_count == 1
 
 
 #: What users have saved. These names and meanings must load in every later release.

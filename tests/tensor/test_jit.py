@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from nbgrad import Context, GlobalCounters, Tensor, TinyJit, dtypes, jit
-from tests.tracing import counted
 
 Point = namedtuple("Point", "x y")
 OFFSET = 0
@@ -23,19 +22,19 @@ class Batch:
 
 
 def test_a_function_is_traced_once_for_each_signature():
-    f = counted(lambda a, b: (a * b + 1).relu())
+    f = jit(lambda a, b: (a * b + 1).relu())
     first, second = Tensor([1.0, -2.0]), Tensor([3.0, 4.0])
     assert f(first, second).tolist() == [4, 0]
     assert f(second, first + 1).tolist() == [7, 0]
     assert f(first, first).tolist() == [2, 5]
-    assert f.traces == 1
+    assert f.trace_count == 1
     assert f(Tensor([2.0]), second).tolist() == [7, 9]
     assert f(first.int(), second.int()).dtype is dtypes.int32
     assert f(first, second).tolist() == [4, 0]
-    assert f.traces == 3
+    assert f.trace_count == 3
     f.reset()
     f(first, second)
-    assert f.traces == 4 and TinyJit is jit
+    assert f.trace_count == 4 and TinyJit is jit
 
 
 def test_a_replay_computes_its_results_at_once():
@@ -56,18 +55,18 @@ def test_a_result_is_untouched_by_later_calls_and_writes(body):
 
 
 def test_equal_results_and_constants_are_tensors_of_their_own():
-    f = counted(lambda x: (x + 1, x + 1, Tensor([7]), Tensor.ones(1).int()))
+    f = jit(lambda x: (x + 1, x + 1, Tensor([7]), Tensor.ones(1).int()))
     for _ in range(3):
         results = f(Tensor([1]))
         for result in results:
             result += 1
             result.realize()
         assert [result.item() for result in results] == [3, 3, 8, 2]
-    assert f.traces == 1
+    assert f.trace_count == 1
 
 
 def test_containers_are_followed_in_and_rebuilt_out():
-    @counted
+    @jit
     def f(items, point, batch, *, extra):
         total = items[0] + items[1]["deep"][0] + point.x + extra
         return {"point": Point(total, None), "rest": [Batch(batch.images * batch.scale, 0.5), OrderedDict(n=3)]}
@@ -79,7 +78,7 @@ def test_containers_are_followed_in_and_rebuilt_out():
         assert type(result["point"]) is Point and result["point"].y is None
         assert (result["point"].x.item(), batch.images.item(), batch.scale) == (4 * n + 11, 3 * n, 0.5)
         assert type(numbers) is OrderedDict and numbers == {"n": 3}
-    assert f.traces == 1
+    assert f.trace_count == 1
 
 
 def test_a_dtype_passes_in_and_out_as_itself():
@@ -108,22 +107,21 @@ def test_python_arguments_are_followed():
     for by in (1, 1.0, True, 2, 0.0, -0.0, np.float32(3), np.array([1, 5]), np.array([2, 5]), [3, 4], [3, 5]):
         for _ in range(2):
             assert repr(f(x, by).numpy()) == repr((x * by).numpy())
-    g = counted(lambda x, part: x[part].sum())
-    assert [g(x, part).item() for part in (slice(1), slice(1, 2), slice(1))] == [1, 2, 1] and g.traces == 2
+    g = jit(lambda x, part: x[part].sum())
+    assert [g(x, part).item() for part in (slice(1), slice(1, 2), slice(1))] == [1, 2, 1] and g.trace_count == 2
 
 
 def test_a_name_that_is_rebound_is_followed(monkeypatch):
     first = w = Tensor([1])
-    scale, traces = 2, 0
+    scale = 2
 
     @jit
     @Tensor.no_grad()
     def f(x):
-        nonlocal traces
-        traces += 1
         return x * w * scale + OFFSET
 
-    assert [f(x).sum().item() for x in (first, Tensor([1, 1]), first, Tensor([1, 2]))] == [2, 4, 2, 6] and traces == 2
+    assert [f(x).sum().item() for x in (first, Tensor([1, 1]), first, Tensor([1, 2]))] == [2, 4, 2, 6]
+    assert f.trace_count == 2
     scale = 3
     assert f(first).item() == 3
     w = Tensor([5])
@@ -144,15 +142,15 @@ def test_one_tensor_passed_twice_is_not_mistaken_for_two():
 
 
 def test_an_outside_tensor_is_returned_as_itself():
-    w, f = Tensor([3]), counted(lambda x: (x, w))
+    w, f = Tensor([3]), jit(lambda x: (x, w))
     for x in (Tensor([1]), Tensor([2])):
         first, second = f(x)
         assert first is x and second is w
-    assert f.traces == 1
+    assert f.trace_count == 1
 
 
 def test_settings_are_followed():
-    f, x = counted(lambda x: x + 1 if Tensor.training else (x * 2).exp2()), Tensor([1.0])
+    f, x = jit(lambda x: x + 1 if Tensor.training else (x * 2).exp2()), Tensor([1.0])
     for _ in range(2):
         assert f(x).item() == 4
         with Tensor.train():
@@ -160,7 +158,7 @@ def test_settings_are_followed():
         with Context(FUSE=0):
             GlobalCounters.reset()
             assert f(x).item() == 4 and GlobalCounters.kernel_count == 2
-    assert f.traces == 3
+    assert f.trace_count == 3
 
 
 def test_the_default_dtype_is_followed(monkeypatch):
@@ -183,11 +181,10 @@ def test_reading_a_value_names_the_line(read):
 
 class Scaler:
     def __init__(self, by):
-        self.by, self.traces = Tensor([by]), 0
+        self.by = Tensor([by])
 
     @jit
     def __call__(self, x):
-        self.traces += 1
         return x * self.by
 
 
@@ -196,7 +193,7 @@ def test_a_method_has_traces_for_each_object():
     assert [scaler(Tensor([5])).item() for scaler in (double, triple, double, triple)] == [10, 15, 10, 15]
     double.__call__.reset()
     assert [scaler(Tensor([5])).item() for scaler in (double, triple)] == [10, 15]
-    assert (double.traces, triple.traces) == (2, 1)
+    assert (double.__call__.trace_count, triple.__call__.trace_count) == (2, 1)
 
 
 def test_a_trace_keeps_no_model_alive():
@@ -219,22 +216,22 @@ def test_a_copied_model_replays_its_own_weights():
 
 def test_an_inner_function_becomes_part_of_the_outer_program():
     inner = jit(lambda x: x * 2)
-    outer = counted(lambda x: inner(x) + inner(x + 1))
+    outer = jit(lambda x: inner(x) + inner(x + 1))
     assert inner(Tensor([1])).item() == 2 and outer(Tensor([1])).item() == 6
     GlobalCounters.reset()
     assert outer(Tensor([2])).item() == 10
-    assert (outer.traces, GlobalCounters.kernel_count) == (1, 1)
+    assert (outer.trace_count, GlobalCounters.kernel_count) == (1, 1)
 
 
 def test_garbage_in_a_cycle_is_not_taken_for_state():
-    @counted
+    @jit
     def f(x):
         cycle = [x * 2]
         cycle.append(cycle)
         return cycle[0] + 1
 
     gc.collect()
-    assert [f(Tensor([n])).item() for n in range(3)] == [1, 3, 5] and f.traces == 1
+    assert [f(Tensor([n])).item() for n in range(3)] == [1, 3, 5] and f.trace_count == 1
 
 
 def test_random_numbers_are_fresh_and_the_same_as_without_jit():
@@ -245,10 +242,10 @@ def test_random_numbers_are_fresh_and_the_same_as_without_jit():
         Tensor.manual_seed(5)
         return [x.tolist() for _ in range(3) for x in (*f(Tensor(0.0)), Tensor.rand(2))]
 
-    f = counted(draw)
+    f = jit(draw)
     numbers = sequence(f)
     assert numbers == sequence(draw) == sequence(f)
-    assert len({row[0] for row in numbers}) == 9 and f.traces == 1
+    assert len({row[0] for row in numbers}) == 9 and f.trace_count == 1
 
 
 def test_a_seed_set_inside_is_set_on_every_call():

@@ -5,14 +5,13 @@ import torch
 
 from nbgrad import Tensor, Variable, jit, vmap
 from tests.oracle import assert_close, compare, sample
-from tests.tracing import counted
 
 
 def test_a_training_step_follows_pytorch():
     ours, theirs = Tensor(sample(3, 2), requires_grad=True), torch.tensor(sample(3, 2), requires_grad=True)
     velocity, optimiser = Tensor.zeros(3, 2), torch.optim.SGD([theirs], lr=0.1, momentum=0.9)
 
-    @counted
+    @jit
     def step(x):
         ours.grad = None
         loss = ((x @ ours).tanh() ** 2).mean().backward()
@@ -28,14 +27,14 @@ def test_a_training_step_follows_pytorch():
         assert_close(step(Tensor(sample(4, 3, seed=seed))), loss)
         assert_close(ours.grad, theirs.grad)
     assert_close(ours, theirs)
-    assert step.traces == 1
+    assert step.trace_count == 1
 
 
 def test_gradients_accumulate_across_calls_and_functions():
     w = Tensor([1.0], requires_grad=True)
-    accumulate = counted(lambda x: (w * x).sum().backward())
+    accumulate = jit(lambda x: (w * x).sum().backward())
 
-    @counted
+    @jit
     def step():
         w.assign(w - w.grad)
         w.grad = None
@@ -46,11 +45,11 @@ def test_gradients_accumulate_across_calls_and_functions():
         assert w.grad.item() == 6
         step()
         assert w.item() == expected and w.grad is None
-    assert accumulate.traces <= 3 and step.traces == 1
+    assert accumulate.trace_count <= 3 and step.trace_count == 1
 
 
 def test_parameters_may_be_arguments():
-    @counted
+    @jit
     def step(parameters):
         (parameters["w"] ** 2).sum().backward()
         parameters["w"] -= 0.25 * parameters["w"].grad
@@ -59,13 +58,13 @@ def test_parameters_may_be_arguments():
     models = [{"w": Tensor([value], requires_grad=True)} for value in (4.0, 8.0)]
     for model in models * 2:
         step(model)
-    assert [model["w"].item() for model in models] == [1, 2] and step.traces == 1
+    assert [model["w"].item() for model in models] == [1, 2] and step.trace_count == 1
     (models[0]["w"] * 3).sum().backward()
     assert models[0]["w"].grad.item() == 3
 
 
 def test_an_argument_may_be_asked_for_its_gradient_inside():
-    @counted
+    @jit
     def slope(x):
         (x.requires_grad_() ** 2).sum().backward()
         return x.grad
@@ -73,9 +72,9 @@ def test_an_argument_may_be_asked_for_its_gradient_inside():
     for value in (1.0, 2.0):
         x = Tensor([value])
         assert slope(x) is x.grad and x.grad.item() == 2 * value and x.requires_grad
-    untracked = counted(lambda x: (x**3).sum().gradient(x)[0])
+    untracked = jit(lambda x: (x**3).sum().gradient(x)[0])
     assert [untracked(Tensor([value])).item() for value in (1.0, 2.0)] == [3, 12]
-    assert slope.traces == untracked.traces == 1
+    assert slope.trace_count == untracked.trace_count == 1
 
 
 def test_freezing_a_parameter_is_followed():
@@ -92,16 +91,16 @@ def test_gradients_flow_through_a_replay_twice_over():
         hidden = (x @ w).sin()
         return hidden.sum(0), hidden * x.detach().sum() + 1
 
-    f = counted(body)
+    f = jit(body)
     for _ in range(2):
         compare(f, body, (2, 3), (3, 2), order=2, rtol=1e-4, atol=1e-5)
-    assert f.traces == 1
+    assert f.trace_count == 1
 
 
 def test_backward_outside_reaches_closed_over_weights_but_not_through_no_grad():
     w = Tensor([2.0], requires_grad=True)
 
-    @counted
+    @jit
     def f(x):
         with Tensor.no_grad():
             scale = w * Tensor([10.0])
@@ -116,11 +115,11 @@ def test_backward_outside_reaches_closed_over_weights_but_not_through_no_grad():
 
 def test_a_gradient_uses_its_own_replays_random_numbers_and_sizes():
     w, n = Tensor([1.0] * 4, requires_grad=True), Variable("n", 1, 4)
-    f = counted(lambda count: (w * Tensor.rand(4))[:count])
+    f = jit(lambda count: (w * Tensor.rand(4))[:count])
     results = [f(n.bind(count)) for count in (2, 3, 1)]
     for result in results:
         assert result.sum().gradient(w)[0].tolist() == result.tolist() + [0] * (4 - len(result))
-    assert f.traces == 1
+    assert f.trace_count == 1
 
 
 def test_backward_inside_reaches_what_was_computed_outside():
@@ -150,9 +149,9 @@ def test_jit_and_vmap_compose_both_ways():
     def slope(x):
         return ((x * w).sum() ** 2).gradient(w)[0]
 
-    outside, inside = counted(vmap(slope)), vmap(jit(slope))
+    outside, inside = jit(vmap(slope)), vmap(jit(slope))
     for seed in range(2):
         x = sample(3, 2, seed=seed)
         for f in (outside, inside):
             assert_close(f(Tensor(x)), 2 * (x @ [1, 2])[:, None] * x)
-    assert outside.traces == 1
+    assert outside.trace_count == 1

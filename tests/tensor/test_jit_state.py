@@ -12,7 +12,7 @@ import pytest
 from nbgrad import GlobalCounters, Tensor, jit
 from nbgrad.devices.observers import observing
 from nbgrad.tensor.tensor import value_in
-from tests.tracing import counted, live_records
+from tests.tracing import live_records
 
 
 def address(tensor):
@@ -21,14 +21,14 @@ def address(tensor):
 
 def test_a_closed_over_tensor_is_followed_however_it_changes():
     model = SimpleNamespace(w=Tensor([1, 2]))
-    f, x = counted(lambda x: x * model.w), Tensor([10, 10])
+    f, x = jit(lambda x: x * model.w), Tensor([10, 10])
     assert f(x).tolist() == [10, 20]
     model.w.assign(Tensor([3, 4]))
     assert f(x).tolist() == [30, 40]
     model.w[0] = 7
     assert f(x).tolist() == [70, 40]
     model.w.replace(Tensor([5, 6]))
-    assert f(x).tolist() == [50, 60] and f.traces == 1
+    assert f(x).tolist() == [50, 60] and f.trace_count == 1
     model.w.replace(Tensor([0.5, 1.5]))
     assert f(x).tolist() == [5, 15]
     model.w = Tensor([8.0, 9.0])
@@ -49,8 +49,8 @@ class Scaler:
         jit,
         lambda model: jit(model.__call__),
         lambda model: jit(lambda x: model(x)),
-        lambda model: counted(lambda x: model(x)),
-        lambda model: counted(jit(model.__call__)),
+        lambda model: jit(lambda x: model(x)),
+        lambda model: jit(jit(model.__call__)),
         lambda model: jit(partial(Scaler.__call__, model)),
         lambda model: partial(jit(lambda given, x: given(x)), model),
     ],
@@ -95,11 +95,11 @@ class Adapted(Affine):
 )
 def test_a_change_around_the_same_tensors_is_noticed(change, expected):
     model = SimpleNamespace(layers=[Affine(Tensor(2)), Tensor.relu], steps=0)
-    f = counted(lambda x: x.sequential(model.layers))
+    f = jit(lambda x: x.sequential(model.layers))
     for model.steps in range(3):
         assert f(Tensor(10)).item() == 20
     change(model)
-    assert (f(Tensor(10)).item(), f(Tensor(10)).item(), f.traces) == (expected, expected, 2)
+    assert (f(Tensor(10)).item(), f(Tensor(10)).item(), f.trace_count) == (expected, expected, 2)
 
 
 def test_a_new_order_is_noticed():
@@ -140,11 +140,11 @@ def test_tensors_are_followed_through_every_usual_holder():
 
 def test_buffers_that_are_swapped_outside_need_two_traces():
     grid = SimpleNamespace(now=Tensor([1]), next=Tensor([0]), unused=Tensor([0]))
-    step = counted(lambda: grid.next.assign(grid.now * 2))
+    step = jit(lambda: grid.next.assign(grid.now * 2))
     for _ in range(6):
         step()
         grid.now, grid.next, grid.unused = grid.next, grid.now, Tensor([0])
-    assert (grid.now.item(), step.traces) == (64, 2)
+    assert (grid.now.item(), step.trace_count) == (64, 2)
 
 
 @pytest.mark.parametrize("as_attributes", [True, False])
@@ -160,7 +160,7 @@ def test_buffers_that_are_swapped_inside_are_swapped_on_every_call(as_attributes
         now, later = later.assign(now * 2), now
 
     step = jit(with_attributes if as_attributes else with_names)
-    with pytest.warns(UserWarning, match="rebinds a name, an attribute or an item"):
+    with pytest.warns(UserWarning, match=r"changes Python state that it reads \(`now`, on line"):
         for _ in range(6):
             step()
     assert (grid.now if as_attributes else now).item() == 64
@@ -186,24 +186,24 @@ def test_the_ways_to_a_tensor_keep_nothing_alive():
 def test_the_search_for_tensors_ends_on_rings_data_and_dead_proxies():
     model = SimpleNamespace(w=Tensor(2), data=[[n] for n in range(20_000)], gone=weakref.proxy(Scaler()))
     model.itself = model
-    f = counted(lambda x: x * model.w)
-    assert [f(Tensor(n)).item() for n in (1, 2)] == [2, 4] and f.traces == 1
+    f = jit(lambda x: x * model.w)
+    assert [f(Tensor(n)).item() for n in (1, 2)] == [2, 4] and f.trace_count == 1
 
 
 def test_two_weights_that_start_equal_stay_two():
     w = Tensor([1])
     average = w.clone()
-    f = counted(lambda: w * 10 + average)
+    f = jit(lambda: w * 10 + average)
     assert f().item() == 11
     w.assign(2)
-    assert f().item() == 21 and f.traces == 1
+    assert f().item() == 21 and f.trace_count == 1
 
 
 def test_state_is_updated_in_place():
     state = Tensor([0.0] * 8)
-    f, before = counted(lambda x: state.assign(state + x).sum()), address(state)
+    f, before = jit(lambda x: state.assign(state + x).sum()), address(state)
     assert [f(Tensor(1.0)).item() for _ in range(3)] == [8, 16, 24]
-    assert address(state) == before and f.traces == 1
+    assert address(state) == before and f.trace_count == 1
 
 
 def test_a_parameter_is_updated_in_place():
@@ -233,7 +233,7 @@ def test_an_old_value_that_is_still_held_is_not_overwritten(hold):
 def test_swapping_and_copying_state():
     a, b, c = Tensor([1]), Tensor([2]), Tensor([0])
 
-    @counted
+    @jit
     def rotate():
         c.assign(a)
         a.assign(b)
@@ -243,14 +243,14 @@ def test_swapping_and_copying_state():
         rotate()
         assert [x.item() for x in (a, b, c)] == expected
     b.assign(b + 5).realize()
-    assert (c.item(), rotate.traces) == (1, 1)
+    assert (c.item(), rotate.trace_count) == (1, 1)
 
 
 def test_views_of_state_follow_its_writes():
     state = Tensor([[0, 0], [0, 0]])
     first, column = state[0], state.T[1]
 
-    @counted
+    @jit
     def f():
         before = column.sum()
         first.assign(first + 1)
@@ -258,18 +258,18 @@ def test_views_of_state_follow_its_writes():
 
     for n in range(4):
         assert [x.item() for x in f()] == [n, n + 1]
-    assert state.tolist() == [[4, 4], [0, 0]] and column.tolist() == [4, 0] and f.traces <= 2
+    assert state.tolist() == [[4, 4], [0, 0]] and column.tolist() == [4, 0] and f.trace_count <= 2
 
 
 def test_a_write_to_an_argument_reaches_the_caller():
-    @counted
+    @jit
     def f(x, y):
         x[1:] += 1
         return x + y
 
     a, b = Tensor([0, 0]), Tensor([10, 10])
     view = a[1]
-    assert (f(a, b).tolist(), f(b, a).tolist(), view.item(), f.traces) == ([10, 11], [10, 12], 1, 1)
+    assert (f(a, b).tolist(), f(b, a).tolist(), view.item(), f.trace_count) == ([10, 11], [10, 12], 1, 1)
     assert f(a, a).tolist() == [0, 4]
     assert f(a, a[::-1]).tolist() == [3, 3]
     rows = Tensor.zeros(3, 2, dtype="int32")
@@ -280,19 +280,19 @@ def test_a_write_to_an_argument_reaches_the_caller():
 
 def test_replace_inside_leaves_views_behind():
     w = Tensor([1, 2])
-    f = counted(lambda: w.replace(w + 1))
+    f = jit(lambda: w.replace(w + 1))
     for n in range(3):
         view = w[:1]
         f()
         assert (view.item(), w.tolist()) == (n + 1, [n + 2, n + 3])
-    assert f.traces == 1
+    assert f.trace_count == 1
 
 
 @pytest.mark.parametrize("passed", [False, True])
 def test_a_cache_first_made_inside_is_made_once(passed):
     kept = {}
 
-    @counted
+    @jit
     def append(x, given):
         state = given if passed else kept
         if not state:
@@ -301,7 +301,7 @@ def test_a_cache_first_made_inside_is_made_once(passed):
         return state["cache"].sum()
 
     assert [append(Tensor([float(n)]), kept if passed else None).item() for n in range(1, 6)] == [1, 3, 6, 10, 14]
-    assert kept["cache"].tolist() == [2, 3, 4, 5] and append.traces == 2
+    assert kept["cache"].tolist() == [2, 3, 4, 5] and append.trace_count == 2
 
 
 def test_state_that_is_rebound_is_right_and_warns():
@@ -375,7 +375,7 @@ def test_writes_before_an_error_in_the_function_stand():
 def test_memory_is_flat_over_many_replays():
     w, mean, total = Tensor([1.0, 2.0], requires_grad=True), Tensor.zeros(2), Tensor(0.0)
 
-    @counted
+    @jit
     def step(x):
         w.grad = None
         mean.assign(0.9 * mean + 0.1 * (x * w).detach())
@@ -388,5 +388,5 @@ def test_memory_is_flat_over_many_replays():
         for _ in range(steps):
             total += step(Tensor([1.0, 0.5])).detach()
         usage.append((live_records(), GlobalCounters.mem_used))
-    assert usage[1][0] <= usage[0][0] and usage[1][1] <= usage[0][1] and step.traces == 1
+    assert usage[1][0] <= usage[0][0] and usage[1][1] <= usage[0][1] and step.trace_count == 1
     assert w.tolist() == pytest.approx([1, 2])

@@ -8,7 +8,7 @@ from nbgrad import GlobalCounters, Tensor, Variable, jit, vmap
 from nbgrad.devices.observers import observing
 from nbgrad.devices.settings import OptsContext
 from tests.oracle import assert_close, sample
-from tests.tracing import Programs, counted
+from tests.tracing import Programs
 
 N = Variable("n", 1, 40)
 COUNTS = (5, 1, 2, 17, 33, 40)
@@ -56,13 +56,13 @@ BODIES = {
 @pytest.mark.parametrize("name", BODIES)
 def test_one_program_serves_every_value(name):
     body, array = BODIES[name], sample(40, 8)
-    x, replayed = Tensor(array), counted(body)
+    x, replayed = Tensor(array), jit(body)
     for f in (body, replayed):
         with observing(programs := Programs()):
             for n in COUNTS:
                 assert_close(f(x, N.bind(n)), body(torch.tensor(array), n), 1e-4, 1e-5, f"n = {n}")
         assert len(programs) == 1
-    assert replayed.traces == 1
+    assert replayed.trace_count == 1
 
 
 def test_constructors_take_variables():
@@ -82,7 +82,7 @@ def test_a_kv_cache_is_one_program_and_writing_a_row_costs_a_row(compiled):
         cache[:, at : at + 1] = x.stack(x * 2)
         return x.scaled_dot_product_attention(cache[0, : at + 1], cache[1, : at + 1]).realize()
 
-    step, programs, copies = counted(decode) if compiled else decode, Programs(), []
+    step, programs, copies = jit(decode) if compiled else decode, Programs(), []
     with observing(programs), observing(lambda run: copies.append(len(run.plan.calls))):
         for at, row in enumerate(rows):
             GlobalCounters.reset()
@@ -90,23 +90,23 @@ def test_a_kv_cache_is_one_program_and_writing_a_row_costs_a_row(compiled):
             assert_close(step(Tensor(row), position.bind(at)), attend(torch.tensor(row), seen, seen * 2), atol=1e-5)
             assert copies[-1] == GlobalCounters.kernel_count, "the cache was copied"
             assert GlobalCounters.global_mem < cache.nbytes() / 50
-    assert len(programs) == 1 and (not compiled or step.traces == 1)
+    assert len(programs) == 1 and (not compiled or step.trace_count == 1)
 
 
 def test_tensors_of_symbolic_shape_pass_in_and_out_of_jit():
-    x, f = Tensor.arange(40).realize(), counted(lambda x: (x * 2, x.shape[0] + 1))
+    x, f = Tensor.arange(40).realize(), jit(lambda x: (x * 2, x.shape[0] + 1))
     for n in (3, 5, 1):
         doubled, size = f(f(x[: N.bind(n)])[0])
         assert doubled.tolist() == list(range(0, 4 * n, 4)) and size == n + 1
-    assert f.traces == 1
+    assert f.trace_count == 1
 
 
 def test_a_trace_serves_only_the_values_that_take_its_branches():
     x = Tensor.arange(40).realize()
-    f = counted(lambda n: x[:n].sum() if n < 10 else x[:n].max())
-    assert [f(N.bind(n)).item() for n in (3, 20, 4, 10, 9)] == [3, 19, 6, 9, 36] and f.traces == 2
-    g = counted(lambda n: sum(x[i] for i in range(n)))
-    assert [g(N.bind(n)).item() for n in (3, 4, 3)] == [3, 6, 3] and g.traces == 2
+    f = jit(lambda n: x[:n].sum() if n < 10 else x[:n].max())
+    assert [f(N.bind(n)).item() for n in (3, 20, 4, 10, 9)] == [3, 19, 6, 9, 36] and f.trace_count == 2
+    g = jit(lambda n: sum(x[i] for i in range(n)))
+    assert [g(N.bind(n)).item() for n in (3, 4, 3)] == [3, 6, 3] and g.trace_count == 2
     short = jit(lambda n: x[:5][n])
     assert short(N.bind(2)).item() == 2
     with pytest.raises(IndexError, match="out of range"):

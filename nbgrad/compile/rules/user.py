@@ -36,11 +36,14 @@ class UserRule:
         if node.dtype is INDEX or all(operand.is_constant or operand.dtype is INDEX for operand in node.inputs):
             return None
         try:
-            result = self.function(node)
+            result = self.apply(node)
         except Exception as problem:
             problem.add_note(f"The rule {self.__name__} raised this when it was given {node!r}, a {show_type(node)}.")
             raise
         return None if result is None else self._fitted(result, node)
+
+    def apply(self, node: Node) -> object:
+        return self.function(node)
 
     def _fitted(self, result: object, node: Node) -> Node:
         refusal = f"the rule {self.__name__} cannot replace {node!r}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 import struct
 import time
 from collections.abc import Callable, Sequence
@@ -32,6 +33,7 @@ from nbgrad.devices.device import Copy, Dispatch, Fault, Script
 _STATE, _STATUS, _ZERO, _ITSELF, _READINGS, _SCRATCH, _STRIDE, _FIRST_BUFFER = range(8)
 _COMMITTED = 1
 
+_address_of = operator.attrgetter("address")
 _COPY_TASK_BYTES = 256 << 10
 #: A routine with less work than this, or that last took less time, runs on the calling thread, deaf to Ctrl-C.
 _SHORT_WORK, _SHORT_SECONDS = 10**7, 0.1
@@ -102,7 +104,7 @@ class CpuRoutine:
         job = CpuJob()
         job.routine, job.held = self, buffers
         frame = job.frame = self.new_frame()
-        self.fill(frame, 8 * _FIRST_BUFFER, *[buffer.address for buffer in buffers], *scalars)  # type: ignore[attr-defined]
+        self.fill(frame, 8 * _FIRST_BUFFER, *map(_address_of, buffers), *scalars)
         if self.scratch_bytes:
             scratch = HostBuffer(self.scratch_bytes * self.threads)
             job.held, frame[_SCRATCH], frame[_STRIDE] = (buffers, scratch), scratch.address, self.scratch_bytes

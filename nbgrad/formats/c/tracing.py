@@ -15,6 +15,7 @@ from nbgrad.compile.ir.order import in_order
 from nbgrad.compile.ir.size import Shape, Symbolic
 from nbgrad.tensor import Tensor
 from nbgrad.tensor.containers import Nest, flatten
+from nbgrad.tensor.guards import Watcher
 from nbgrad.tensor.jit.conditions import Conditions
 from nbgrad.tensor.jit.signature import signature
 from nbgrad.tensor.jit.trace import Source, Trace
@@ -51,16 +52,16 @@ class Traced:
 def trace_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
     if mode.trace is not None or mode.mapping is not None:
         raise RuntimeError("cannot export from inside jit or vmap")
-    _, _, variables = signature(args, kwargs)
+    called = signature(function, args, kwargs)
     labels = [label for label, leaf in _labelled_arguments(function, args, kwargs) if isinstance(leaf, Tensor)]
     realize(())
     for is_last in (False, True):
         trace = Trace()
         try:
-            trace.run(function, args, kwargs, thorough=True)
+            trace.run(function, args, kwargs, Watcher(called.objects, trace.stand_ins.take_back), thorough=True)
             # Undoing a write outdates its tensor's views, so a second trace sees how each is made from its base.
             if is_last or not _reads_a_view_of_state(trace):
-                traced = _sort(trace, labels, variables)
+                traced = _sort(trace, labels, called.variables)
                 break
         finally:
             trace.undo()
@@ -128,7 +129,7 @@ def _obstacles(trace: Trace, variables: list[Node], written: list[Source], order
     for source in written:
         if (source.value.shape, source.value.dtype) != ((new := value_in(source.tensor)).shape, new.dtype):
             yield "it replaces a tensor with one of another shape or dtype"
-    tested = {variable for node, _ in trace.guards for variable in variables_of(Symbolic(node))}
+    tested = {variable for node, _ in trace.comparisons for variable in variables_of(Symbolic(node))}
     for variable in variables:
         if variable in tested or variable in trace.fixed:
             name, low, high, value = variable.argument(Scalar)

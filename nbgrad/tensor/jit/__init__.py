@@ -2,8 +2,8 @@
 
 A `function` finds a call's `signature`. If it is new, the function runs in the ordinary, lazy way while a `trace`
 watches which outside tensors it uses and changes, telling its arguments by their `stand_ins`. That becomes a `replay`:
-a program, and the changes to make after it. It serves a later call if its `conditions` hold, and its `names` and
-`places` hold what they did. `derivative` lets gradients flow through a replay.
+a program, and the changes to make after it. It serves a later call if its `conditions` hold, among which are the
+guards of `nbgrad.tensor.guards`. `derivative` lets gradients flow through a replay.
 """
 
 from nbgrad.tensor.jit.function import Jit

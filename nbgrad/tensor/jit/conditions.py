@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from operator import call
+from typing import Any
+from weakref import ref
 
 from nbgrad.compile.ir.node import Node
-from nbgrad.tensor.jit.signature import state_of
-from nbgrad.tensor.jit.trace import Trace, ambience
+from nbgrad.tensor.jit.signature import Signature, state_of
+from nbgrad.tensor.jit.trace import Source, Trace, ambience
+from nbgrad.tensor.jit.weights import Weights
 from nbgrad.tensor.symbolic import evaluate
 from nbgrad.tensor.tensor import Tensor
 from nbgrad.tensor.views import leave_unseen_base
@@ -18,18 +22,31 @@ def _base(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _nothing() -> None:
+    return None
+
+
+def _is_steady(source: Source) -> bool:
+    """Whether its state can change only with its value or its `requires_grad`, and the function changes neither."""
+    is_own = source.tensor._parent is None and isinstance(source.origin, ref)
+    return is_own and not (source.written or source.asked) and type(source.value.device) is str
+
+
 class Conditions:
     """What a replay needs, beyond the signature. It refers to tensors weakly: one that is gone was rebound."""
 
     def __init__(self, trace: Trace, variables: Sequence[Node]) -> None:
         sources = trace.sources
-        self._ambience, self._names = trace.ambience, trace.names
-        self._ways = trace.ways or None
-        self._others = [
-            (source.origin, None if source.derived else source.state, source.tensor._parent is None)
-            for source in sources
-            if source.origin is not None
-        ]
+        self._ambience, self.guards = trace.ambience, trace.guards
+        outside = [source for source in sources if source.origin is not None]
+        self._links = [source.origin if isinstance(source.origin, ref) else _nothing for source in outside]
+        self._grads = [(source.number, source.origin) for source in outside if isinstance(source.origin, int)]
+        self.steady, self.weights = [source.number for source in outside if _is_steady(source)], Weights()
+        self._expected = {
+            source.number: (None if source.derived else source.state, source.tensor._parent is None)
+            for source in outside
+        }
+        self._unsteady = [source.number for source in outside if not _is_steady(source)]
         self._without_grad = [source.number for source in sources if source.grad_read and source.grad is None]
         self._same = [(source.number, source.first) for source in sources if source.first != source.number]
         self._written = [source.number for source in sources if source.written]
@@ -42,24 +59,25 @@ class Conditions:
         ]
         changes = trace.differentiates or any(x.written or x.asked or x.grad_set for x in sources)
         self._distinct = len(trace.distinct) if changes else 0
+        self._has_only_arguments = not (outside or changes or self._without_grad or self._same or self._layouts)
         self._fixed = trace.fixed.intersection(variables)
-        self._guards = list(trace.guards.items()) if variables else []
+        self._comparisons = list(trace.comparisons.items()) if variables else []
 
-    def tensors(self, arguments: list[Tensor], variables: Mapping[Node, Node]) -> list[Tensor] | None:
+    def tensors(self, called: Signature, variables: Mapping[Node, Node]) -> list[Tensor] | None:
         """A tensor for each of the trace's sources, or None if the trace does not serve this call."""
         if ambience() != self._ambience or (variables and not self._serves(variables)):
             return None
-        for now, then in self._names:
-            if now() is not then():
-                return None
-        if self._ways is not None and not self._ways.are_unchanged():
+        if self.guards is not None and self.guards.changed(called.objects) is not None:
             return None
-        tensors = arguments.copy()
-        for origin, state, is_base in self._others:
-            tensor = tensors[origin]._grad if isinstance(origin, int) else origin()
-            if tensor is None or (tensor._parent is None) is not is_base or (state and state_of(tensor) != state):
-                return None
-            tensors.append(tensor)
+        if self._has_only_arguments:
+            return called.tensors
+        tensors: list[Any] = [*called.tensors, *map(call, self._links)]
+        for number, owner in self._grads:
+            tensors[number] = None if tensors[owner] is None else tensors[owner]._grad
+        if self.weights.gathered is None and not self._are_as_expected(tensors, self.steady):
+            return None
+        if self._unsteady and not self._are_as_expected(tensors, self._unsteady):
+            return None
         for number in self._without_grad:
             if tensors[number]._grad is not None:
                 return None
@@ -70,11 +88,18 @@ class Conditions:
             return None
         return None if (self._written or self._layouts) and self.writes_are_shared(tensors) else tensors
 
+    def _are_as_expected(self, tensors: Sequence[Tensor | None], numbers: list[int]) -> bool:
+        for number in numbers:
+            tensor, (state, is_base) = tensors[number], self._expected[number]
+            if tensor is None or (tensor._parent is None) is not is_base or (state and state_of(tensor) != state):
+                return False
+        return True
+
     def _serves(self, variables: Mapping[Node, Node]) -> bool:
         if any(variables[variable] is not variable for variable in self._fixed):
             return False
         values = {traced: evaluate(variable, {}) for traced, variable in variables.items()}
-        return all(test(evaluate(node, values), 0) == outcome for (node, test), outcome in self._guards)
+        return all(test(evaluate(node, values), 0) == outcome for (node, test), outcome in self._comparisons)
 
     def writes_are_shared(self, tensors: Sequence[Tensor]) -> bool:
         """Whether a write would reach a tensor in a way that the trace cannot know of."""

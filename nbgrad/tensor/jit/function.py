@@ -3,74 +3,151 @@
 from __future__ import annotations
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Hashable
+from types import MethodType
 from typing import Any, Generic, TypeVar
 from weakref import ref
 
 from nbgrad.compile.ir.node import Node
 from nbgrad.tensor.containers import unflatten
+from nbgrad.tensor.guards import Watcher
 from nbgrad.tensor.jit.replay import Replay
-from nbgrad.tensor.jit.signature import signature
+from nbgrad.tensor.jit.signature import Signature, signature
 from nbgrad.tensor.jit.trace import Trace
 from nbgrad.tensor.mode import mode
 from nbgrad.tensor.realize import realize, shared
 from nbgrad.tensor.tensor import Tensor, value_in
+from nbgrad.tensor.value import users_site
 
 Result = TypeVar("Result")
 
 _MOST_SIGNATURES, _MOST_REPLAYS = 128, 16  # the latter for each signature
-_PATIENCE = 5  # a function that makes its state as it goes needs a call or two before it can be replayed
+#: A function that cannot be replayed is watched only this often, to see whether it now can. Watching is slow.
+_RETRY_EVERY = 16
+#: So many calls in a row with failed guards are a setting that changes for ever, and worth a word.
+_MANY_MISSES = 64
+
+
+class Variants:
+    """The replays for one signature, latest first, and how the calls that none of them served have gone."""
+
+    def __init__(self) -> None:
+        self.replays: list[Replay] = []
+        self.misses = 0  # calls in a row that had to run the Python
+        self.obstacle: str | None = None  # why the last trace could not be kept
+        self.repeats = 0  # for how many calls since then that has been so
+
+    @property
+    def is_worth_watching(self) -> bool:
+        return self.repeats % _RETRY_EVERY == 0
 
 
 class Replays:
     """The replays of a function, or of a method on one object."""
 
     def __init__(self) -> None:
-        self.by_signature: dict[Hashable, list[Replay]] = {}
-        self.failures = 0  # traces in a row that could not be kept
+        self.by_signature: dict[Hashable, Variants] = {}
+        self.traces = 0
+        self.has_warned = False
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if mode.trace is not None or mode.mapping is not None:
             return function(*args, **kwargs)  # the enclosing transformation needs to see the operations
-        key, arguments, variables = signature(args, kwargs)
-        for replay in self.by_signature.get(key, ()):
-            renamed = dict(zip(replay.variables, variables, strict=True)) if variables else _NO_VARIABLES
-            if (tensors := replay.conditions.tensors(arguments, renamed)) is not None:
-                return replay.run(tensors, renamed)
+        # A trace is undone before it is replayed, and no other thread's write may fall between the two.
+        with shared.lock:
+            called = signature(function, args, kwargs)
+            variants = self.by_signature.get(called.key) or self._add(called.key)
+            for replay in variants.replays:
+                renamed = (
+                    dict(zip(replay.variables, called.variables, strict=True)) if called.variables else _NO_VARIABLES
+                )
+                if (tensors := replay.conditions.tensors(called, renamed)) is not None:
+                    variants.misses = 0
+                    return replay.run(tensors, renamed)
+            return self._trace(function, args, kwargs, called, variants)
 
+    def _add(self, key: Hashable) -> Variants:
+        if len(self.by_signature) >= _MOST_SIGNATURES:
+            del self.by_signature[next(iter(self.by_signature))]
+        return self.by_signature.setdefault(key, Variants())
+
+    def _trace(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        called: Signature,
+        variants: Variants,
+    ) -> Any:
+        self.traces, variants.misses = self.traces + 1, variants.misses + 1
+        if variants.misses == _MANY_MISSES and variants.replays and variants.obstacle is None:
+            guards = variants.replays[0].conditions.guards
+            name = guards.changed(called.objects) if guards else None
+            self._warn(
+                function, f"`{name}` keeps changing. Keep it in a tensor" if name else "its tensors keep changing"
+            )
         realize(())
-        trace = Trace()
+        trace, unlocked = Trace(), _Unlocked()
         try:
-            trace.run(function, args, kwargs, thorough=self.failures == 1)
-            with shared.lock:
-                made = None if trace.obstacle else Replay(trace, variables)
+            with unlocked:
+                watcher = None
+                if variants.is_worth_watching:
+                    watcher = Watcher(called.objects, trace.stand_ins.take_back, give_up=unlocked.begin)
+                else:
+                    trace.obstacle = variants.obstacle
+                    unlocked.begin()
+                trace.run(function, args, kwargs, watcher, thorough=variants.obstacle is not None)
+            made = None if trace.obstacle else Replay(trace, called.variables)
         except BaseException:
             trace.let_stand()
             raise
         if made is None or trace.obstacle:
-            return self._let_stand(function, trace)
+            variants.repeats = variants.repeats + 1 if trace.obstacle == variants.obstacle else 0
+            variants.obstacle = trace.obstacle
+            return self._let_stand(function, trace, variants)
         tensors = [source.tensor for source in trace.sources]
         trace.undo()
-        del trace  # it holds the old values, which could then not be overwritten in place
-        self._remember(key, made)
-        return made.run(tensors, {variable: variable for variable in variables})
+        del trace, watcher  # they hold the old values, which could then not be overwritten in place
+        variants.replays = [made, *variants.replays][:_MOST_REPLAYS]
+        variants.obstacle, variants.repeats = None, 0
+        return made.run(tensors, {variable: variable for variable in called.variables})
 
-    def _remember(self, key: Hashable, replay: Replay) -> None:
-        with shared.lock:
-            self.failures = 0
-            self.by_signature[key] = [replay, *self.by_signature.pop(key, ())][:_MOST_REPLAYS]
-            if len(self.by_signature) > _MOST_SIGNATURES:
-                del self.by_signature[next(iter(self.by_signature))]
-
-    def _let_stand(self, function: Callable[..., Any], trace: Trace) -> Any:
+    def _let_stand(self, function: Callable[..., Any], trace: Trace, variants: Variants) -> Any:
         trace.let_stand(trace.kept())
         realize([value_in(result) for result in trace.results if isinstance(result, Tensor)])
-        self.failures += 1
-        if self.failures == _PATIENCE:
-            name = getattr(function, "__name__", type(function).__name__)
-            warnings.warn(f"jit runs the Python of {name} on every call, because {trace.obstacle}", stacklevel=4)
+        if variants.repeats or variants.misses > 4:  # at first it may only be making its state
+            self._warn(function, trace.obstacle)
         return unflatten(trace.nest, iter(trace.results))
+
+    def _warn(self, function: Callable[..., Any], reason: str | None) -> None:
+        if not self.has_warned:
+            self.has_warned, name = True, getattr(function, "__name__", type(function).__name__)
+            site = users_site()
+            message = f"jit runs the Python of {name} on every call, because {reason}"
+            warnings.warn_explicit(message, UserWarning, site.filename, site.line or 0)
+
+
+class _Unlocked:
+    """A block that may give up the lock part of the way through, and has it again at its end.
+
+    A function that will not be replayed needs no lock, and may be about to wait for a thread that does.
+    """
+
+    _lock: Any = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def begin(self) -> None:
+        if self._lock is None:
+            self._lock = shared.lock
+            self._lock.release()
+
+    def __exit__(self, *exception: object) -> None:
+        if self._lock is not None:
+            self._lock.acquire()
 
 
 _NO_VARIABLES: dict[Node, Node] = {}
@@ -80,8 +157,9 @@ class Jit(Generic[Result]):
     """A decorator that compiles a whole function or method, so that a call is one launch and runs none of its Python.
 
     The function is traced once for each signature: the shapes and dtypes of its tensors, which may be inside lists,
-    tuples, dicts and dataclasses, and the values of its other arguments. Tensors that it reaches by itself are
-    followed, and its writes, gradients and random numbers happen on every call. It cannot read a tensor's values.
+    tuples, dicts and dataclasses, and the values of its other arguments. A call gives what it would give without
+    `jit`: the tensors and the Python state that the function reads are followed, and its writes, gradients and random
+    numbers happen on every call. It cannot read a tensor's values.
 
     >>> total = Tensor([0, 0])
     >>> @Jit
@@ -116,21 +194,36 @@ class Jit(Generic[Result]):
         method._replays = instances[key][1]
         return method
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        found: Any = sys.modules.get(self.__module__)
+        for name in getattr(self, "__qualname__", "").split("."):
+            found = getattr(found, name, None)
+        if found is self:  # its function goes by the same name, so only the name can be saved
+            return self.__qualname__  # type: ignore[attr-defined, no-any-return]
+        if (
+            isinstance(found, Jit)
+            and isinstance(self._function, MethodType)
+            and found._function is self._function.__func__
+        ):
+            return getattr, (self._function.__self__, self._function.__name__)
         return Jit, (self._function,)  # the copy of a model must not replay the original's weights
+
+    @property
+    def trace_count(self) -> int:
+        """How many calls have run the function's Python.
+
+        >>> double = Jit(lambda x: x * 2)
+        >>> [double(Tensor(n)).item() for n in (1, 2, 3.0)], double.trace_count
+        ([2, 4, 6.0], 2)
+        """
+        return self._replays.traces
 
     def reset(self) -> None:
         """Forget every trace, so that the next call runs the function's Python again.
 
-        >>> options = {"scale": 2}
-        >>> times = Jit(lambda x: x * options["scale"])
-        >>> times(Tensor(1)).item()
-        2
-        >>> options["scale"] = 3
-        >>> times.reset()
-        >>> times(Tensor(1)).item()
-        3
+        >>> double = Jit(lambda x: x * 2)
+        >>> double(Tensor(1)).item(), double.reset(), double(Tensor(2)).item(), double.trace_count
+        (2, None, 4, 2)
         """
         for replays in (self._replays, *[replays for _, replays in self._instances.values()]):
             replays.by_signature.clear()
-            replays.failures = 0

@@ -21,11 +21,12 @@ from nbgrad.tensor.history import History
 from nbgrad.tensor.jit.conditions import Conditions
 from nbgrad.tensor.jit.derivative import Numbers, gradients, operations
 from nbgrad.tensor.jit.trace import Drawn, Trace
-from nbgrad.tensor.lineage import note_run
+from nbgrad.tensor.jit.weights import Gathered
+from nbgrad.tensor.lineage import Run, note_run
 from nbgrad.tensor.realize import realize, shared
 from nbgrad.tensor.structure import Description, describe
 from nbgrad.tensor.symbolic import Bound, evaluate, from_size
-from nbgrad.tensor.tensor import Tensor, value_in
+from nbgrad.tensor.tensor import Tensor, announce_change, value_in
 from nbgrad.tensor.value import Mark, Value, stored_at, tick
 from nbgrad.tensor.views import outdate_views, rebind, separate
 
@@ -85,15 +86,22 @@ class Replay:
             names = " and ".join(sorted(map(str, devices)))
             trace.obstacle = f"it uses {names}. Move its tensors to one device, or shard them, before the call"
             return
+        steady = set(self.conditions.steady)
+        given.sort(key=lambda value: outside[value].number not in steady)
         constants = [value for value in order if value.serial > trace.start and value.op is Op.INPUT]
         description = describe(outputs, given + constants)
         self._inputs, self._constants = [outside[value].number for value in given], constants
+        self._steady = [number for number in self._inputs if number in steady]
+        self._unsteady = self._inputs[len(self._steady) :]
+        self._watched = range(len(given))
         self._overwritten = [slot for slot, value in enumerate(given) if outside[value].written]
         self._products = self._describe_products(products, description)
         if any(isinstance(product.operands, list) for product in self._products):
             self._graph = operations(description, len(given))
         self._sites = [value.site for value in description.values].copy
         self._plans: dict[tuple[int, ...], Plan] = {}
+        #: For each plan, the inputs that it gives back as results.
+        self._passed: dict[tuple[int, ...], list[int]] = {}
         if outputs:
             self._compiled, self._scalars, sizes = find(description, outputs[0].device, trace.ambience[0])
             self._sizes = [(place, size) for place, size in enumerate(sizes) if size in self.variables]
@@ -119,7 +127,10 @@ class Replay:
         return products
 
     def run(self, tensors: list[Tensor], variables: Mapping[Node, Node]) -> Any:
-        """Do what the function would. `tensors` are the sources, and the made ones are appended to them."""
+        """Do what the function would. `tensors` are the sources, and the made ones are appended to them.
+
+        The caller holds the lock.
+        """
         numbers = _TRACED
         if variables or self._draws:
             numbers = Numbers(variables, generator.seed, generator.take(self._draws) if self._draws else 0)
@@ -128,8 +139,7 @@ class Replay:
         for number in self._replaced:
             separate(tensors[number])
         if self._products:
-            with shared.lock:
-                self._launch(tensors, numbers)
+            self._launch(tensors, numbers)
         else:
             self._set_grads(tensors)
         if self._nest is None and (only := self._results[0][0]) is not None:
@@ -141,13 +151,23 @@ class Replay:
         return unflatten(self._nest, iter(results))
 
     def _launch(self, tensors: list[Tensor], numbers: Numbers) -> None:
-        values = [tensors[number]._value or tensors[number]._refresh() for number in self._inputs]
-        buffers: list[Any] = [value.buffer for value in values]
+        weights = None
+        if self.conditions.steady:
+            weights = self.conditions.weights.gathered or self._gather_weights(tensors)
+        values: list[Value] = []
+        buffers: list[Any] = []
+        for number in self._unsteady:
+            values.append(tensors[number]._value or tensors[number]._refresh())
+            buffers.append(values[-1].buffer)
         owners = values
-        if shared.pending or None in buffers:
+        if shared.pending or not all(buffers):
             realize(values)
             owners = [value.owner for value in values]  # type: ignore[misc]
             buffers = [owner.buffer for owner in owners]
+        shared.last_run = tick()
+        run = note_run(shared.last_run, self._compiled.rows, self._watched, values, weights and weights.run)
+        if weights is not None:
+            values, owners, buffers = weights.values + values, weights.owners + owners, weights.buffers + buffers
         if self._constants:
             buffers += [constant.buffer for constant in self._constants]
         donated = self._donations(tensors, values, owners) if self._overwritten else ()
@@ -155,18 +175,28 @@ class Replay:
         launch = plan.prepare(buffers, self._scalars if numbers is _TRACED else self._scalars_for(numbers))
         try:
             launch.run(self._sites)
-            self._bind(tensors, numbers, values, owners, donated, launch.results)
+            self._bind(tensors, numbers, values, owners, donated, run, launch.results)
         except BaseException:
             if launch.committed:  # after Ctrl-C, no tensor may be left with its old value
                 del tensors[self._sources :]
-                self._bind(tensors, numbers, values, owners, donated, launch.results)
+                self._bind(tensors, numbers, values, owners, donated, run, launch.results)
             raise
+
+    def _gather_weights(self, tensors: list[Tensor]) -> Gathered:
+        realize([value_in(tensors[number]) for number in self._inputs])  # all in one program
+        values = [value_in(tensors[number]) for number in self._steady]
+        owners: list[Any] = [value.owner for value in values]
+        gathered = Gathered(values, owners, [owner.buffer for owner in owners], note_run(tick(), (), (), values))
+        self.conditions.weights.keep([tensors[number] for number in self.conditions.steady], gathered)
+        return gathered
 
     def _donations(self, tensors: list[Tensor], values: list[Value], owners: list[Value]) -> tuple[int, ...]:
         """The overwritten inputs whose memory nothing else can reach."""
         donated = []
         for slot in self._overwritten:
             tensor = tensors[self._inputs[slot]]
+            if tensor._listeners:
+                announce_change(tensor)
             if tensor._views:
                 outdate_views(tensor)
             # Each link from the tensor to the buffer must be held by the one before it and by this launch alone.
@@ -181,6 +211,7 @@ class Replay:
     def _plan(self, donated: tuple[int, ...]) -> Plan:
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
+            self._passed.clear()
         plan = self._plans[donated] = self._compiled.plan(frozenset(), frozenset(donated))
         return plan
 
@@ -199,14 +230,15 @@ class Replay:
         values: list[Value],
         owners: list[Value],
         donated: tuple[int, ...],
+        run: Run,
         results: Sequence[Buffer],
     ) -> None:
         """Give the written tensors their new values, and make the others."""
-        shared.last_run = tick()
-        run = note_run(shared.last_run, self._compiled.rows, range(len(values)), values)
-        owner_of = {owner.buffer: owner for owner in owners + self._constants}
-        for slot in donated:
-            del owner_of[owners[slot].buffer]
+        owners = owners + self._constants if self._constants else owners
+        if (passed := self._passed.get(donated)) is None:
+            found = set(results).difference(owners[slot].buffer for slot in donated)
+            passed = self._passed[donated] = [slot for slot, owner in enumerate(owners) if owner.buffer in found]
+        owner_of = {owners[slot].buffer: owners[slot] for slot in passed} if passed else {}
         made = len(self._products) - len(self._written)
         for index, (position, site, dtype, shape, symbolic, device, operands) in enumerate(self._products):
             buffer = results[index]

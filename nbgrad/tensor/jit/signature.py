@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ref
 
 import numpy as np
@@ -27,14 +27,23 @@ def state_of(tensor: Tensor) -> tuple[Any, ...]:
     return value.shape, value.dtype, where, tensor._requires_grad, history and history.op is _PARAMETER
 
 
-def signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, list[Tensor], list[Node]]:
-    """A key for a call, and what the key leaves out: the tensors and the bound variables, in order."""
+class Signature(NamedTuple):
+    """A key for a call, and what the key leaves out, in order."""
+
+    key: Hashable
+    tensors: list[Tensor]
+    variables: list[Node]  # the bound ones
+    objects: list[Any]  # the function, and the arguments that may hold state, which guards look into
+
+
+def signature(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
     key: list[Hashable] = []
     tensors: list[Tensor] = []
     variables: list[Node] = []
-    leaves: Any = args
+    objects, leaves = [function], args
     if kwargs or not _FLAT.issuperset(map(type, args)):
-        key.append(flatten((args, kwargs), leaves := []))
+        key.append(flatten((args, kwargs), found := [], subclasses=objects))
+        leaves = tuple(found)
     for leaf in leaves:
         if isinstance(leaf, Tensor):
             tensors.append(leaf)
@@ -47,7 +56,9 @@ def signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, 
             key.append(state)
         else:
             key.append(_python_key(leaf, variables))
-    return tuple(key), tensors, variables
+            if type(leaf) not in _FLAT and type(leaf) is not slice:
+                objects.append(leaf)
+    return tuple.__new__(Signature, (tuple(key), tensors, variables, objects))  # its constructor is slower
 
 
 _FLAT = frozenset({Tensor, Bound, int, float, bool, str, type(None)})

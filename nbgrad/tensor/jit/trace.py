@@ -18,16 +18,16 @@ from nbgrad.devices import settings
 from nbgrad.tensor.containers import Nest, exchange, flatten
 from nbgrad.tensor.dtypes import dtypes
 from nbgrad.tensor.generator import generator
+from nbgrad.tensor.guards import Guards, Watcher
+from nbgrad.tensor.guards.objects import is_plain
 from nbgrad.tensor.history import History
-from nbgrad.tensor.jit.names import Binding, bindings
-from nbgrad.tensor.jit.places import Places, Ways
 from nbgrad.tensor.jit.signature import Itself, state_of
 from nbgrad.tensor.jit.stand_ins import StandIns
 from nbgrad.tensor.mode import mode
 from nbgrad.tensor.realize import shared
-from nbgrad.tensor.symbolic import Bound, Test, variables_of
+from nbgrad.tensor.symbolic import Test, variables_of
 from nbgrad.tensor.tensor import Tensor, value_in
-from nbgrad.tensor.value import Mark, Value, tick
+from nbgrad.tensor.value import Mark, Value, tick, users_site
 from nbgrad.tensor.views import leave_unseen_base, rebind
 
 
@@ -66,13 +66,12 @@ class Trace:
         self.start, self.ambience = tick(), ambience()
         self.sources: list[Source] = []
         self.made: dict[int, ref[Tensor]] = {}
-        self.guards: dict[tuple[Node, Test], bool] = {}  # how an expression compared with 0
+        self.comparisons: dict[tuple[Node, Test], bool] = {}  # how an expression compared with 0
         self.fixed: set[Node] = set()  # bound variables that are part of the function, not of its arguments
         self.first_draw = self.draws = 0
         self.differentiates = False
         self.obstacle: str | None = None  # why the trace cannot be replayed
-        self.names: list[Binding] = []
-        self.ways = Ways({}, {})
+        self.guards: Guards | None = None  # on the Python state that it read
         self.nest: Nest | None = None
         self.results: list[Any] = []
         self._seen: dict[int, Source] = {}  # by handle
@@ -132,7 +131,7 @@ class Trace:
         self.draws += count
 
     def refuse_to_read(self, tensor: Tensor) -> NoReturn:
-        site = Value(Mark.ABSENT, tensor.dtype, (), (), None, tensor.device).site
+        site = users_site()
         raise RuntimeError(
             f"a jit function cannot read a tensor's values, since its Python does not run when it is replayed. "
             f"Return the tensor, or choose with where(). It was read at {site.place}"
@@ -172,16 +171,24 @@ class Trace:
 
     # Running the function.
 
-    def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], thorough: bool) -> None:
+    def run(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        watcher: Watcher | None,
+        thorough: bool,
+    ) -> None:
         """Call the function, and leave what it returned in `nest` and `results`."""
-        before, names = _contents(args, kwargs), bindings(function)
-        places = Places(function, [argument.thing for argument in before[1]])
+        before = _contents(args, kwargs)
         call = exchange((args, kwargs), self.stand_ins.lend)
         self._seen |= {id(stand_in): self._add(argument, None) for stand_in, argument in self.stand_ins.lent}
-        mode.trace = self
         try:
-            self.nest = flatten(function(*call[0], **call[1]), self.results)
-            self._finish_reading()
+            mode.trace = self
+            result = watcher.run(function, *call[0], **call[1]) if watcher else function(*call[0], **call[1])
+            self.nest = flatten(result, self.results)
+            del result
+            self._finish_reading(watcher)
         finally:
             mode.trace = None
             exchange(call, self.stand_ins.take_back)
@@ -190,21 +197,34 @@ class Trace:
                 self.stand_ins.unlink(source.tensor)
         del call
 
-        self.names = [(now, then) for now, then in names if now() is then()]  # not those that it rebinds itself
-        for _, then in names:
-            if isinstance(bound := then(), Bound):
-                self.fixed.update(variables_of(bound.size))
-        self.ways = places.narrow({id(source.tensor) for source in self.sources if source.origin is not None})
         if _contents(args, kwargs) != before:
             self.obstacle = "it changes a container that it is given"
         if ambience() != self.ambience:
             self.obstacle = "it leaves a setting changed"
-        if self.obstacle is None and self._keeps_tensors(self.stand_ins.release(), thorough):
-            self.obstacle = "it keeps a new tensor, where it could assign() to one that exists"
-        if self.obstacle is None and not self.ways.are_unchanged():
-            self.obstacle = "it rebinds a name, an attribute or an item on the way to a tensor, where it could assign()"
+        if watcher is not None:
+            self._take_guards(watcher, thorough)
 
-    def _finish_reading(self) -> None:
+    def _take_guards(self, watcher: Watcher, thorough: bool) -> None:
+        self.guards, snapshot = watcher.guards(), watcher.snapshot
+        self.fixed.update(variable for bound in snapshot.bound for variable in variables_of(bound.size))
+        problem = watcher.problem(self.guards)
+        new = [x for x in self.results if not (isinstance(x, Tensor | slice) or is_plain(x) or snapshot.has(x))]
+        watcher.close()
+        if self.obstacle is not None:
+            return
+        if (problem is None or problem.is_change) and self._keeps_tensors(self.stand_ins.release(), thorough):
+            self.obstacle = "it keeps a new tensor, where it could assign() to one that exists"
+            self.obstacle += f" ({problem.where})" if problem else ""
+        elif problem is not None:
+            self.obstacle = f"{problem.reason} ({problem.where})"
+        elif new:
+            self.obstacle = f"it returns a new {type(new[0]).__name__}"
+
+    def _finish_reading(self, watcher: Watcher | None) -> None:
+        reached = watcher.snapshot.tensors if watcher else []  # it may have asked one for no more than its shape
+        for tensor in reached:
+            if id(tensor) not in self.made and id(vars(tensor)) not in self._states:
+                self.source(tensor)
         for thing in [*self.results, *[source.tensor._grad for source in self.sources if source.grad_set]]:
             if isinstance(thing, Tensor):
                 self.source(thing)

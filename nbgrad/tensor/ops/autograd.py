@@ -10,7 +10,7 @@ from nbgrad.tensor.gradient import Vertex, along_history, along_values
 from nbgrad.tensor.history import History
 from nbgrad.tensor.mode import Tracking, mode
 from nbgrad.tensor.realize import shared
-from nbgrad.tensor.tensor import Tensor, family, value_in
+from nbgrad.tensor.tensor import Tensor, announce_change, family, value_in
 from nbgrad.tensor.value import Mark
 from nbgrad.tensor.views import leave_unseen_base
 
@@ -59,6 +59,7 @@ class Autograd:
             mode.trace.ask_for_gradient(self)
         if self._parent is not None:
             leave_unseen_base(self)
+        announce_change(self)
         value, self._requires_grad = value_in(self), None if wanted is None else bool(wanted)
         if not wanted:
             self._history = value.history = None

@@ -7,7 +7,6 @@ import torch
 from nbgrad import Device, GlobalCounters, Tensor, dtypes, jit, vmap
 from nbgrad.compile.ir.dtype import INTEGERS, TENSOR_DTYPES
 from tests.oracle import SPECIAL, assert_close, compare, compare_errors, sample
-from tests.tracing import counted
 
 S = np.s_
 ROWS, MASK = np.array([[1, 0, -1], [0, 0, 1]]), np.array([[True, False, True], [False, False, True]])
@@ -242,12 +241,17 @@ def test_a_0d_index_gives_a_view():
 def test_a_write_through_a_0d_index_is_replayed_and_mapped():
     x = Tensor.zeros(3, 2).realize()
 
-    @counted
+    @jit
     def mark(i):
         x[i][1] += i + 1
         return x[i]
 
-    assert [mark(Tensor(i)).tolist() for i in (0, 2, 2, 1)] == [[0, 1], [0, 3], [0, 6], [0, 2]] and mark.traces == 1
+    assert [mark(Tensor(i)).tolist() for i in (0, 2, 2, 1)] == [
+        [0, 1],
+        [0, 3],
+        [0, 6],
+        [0, 2],
+    ] and mark.trace_count == 1
 
     def marked(rows, i):
         rows = rows.clone()
