@@ -74,6 +74,7 @@ def _original(kernel: KernelLaunch, code: Code, seconds: float | None) -> RawLau
         slot = number if use in (Use.INPUT, Use.OUTPUT) else -1
         arguments.append(Argument(array.name, use, capacity(array.shape), array.dtype.itemsize, slot, binding=number))
     given = dict(zip(kernel.run.schedule.graph.variables, kernel.launch.scalars, strict=True))
+    given = dict(zip(compiled.loops.variables, kernel.call.scalars(given), strict=True))
     values = {one.argument(Scalar).name: _value(one, given[one], code.language) for one in compiled.loops.variables}
     if code.language == "wgsl":
         values = {"arguments": b"".join([bytes(SLOT_BYTES), *values.values()])}

@@ -104,7 +104,7 @@ def _named_by(function: FunctionType) -> list[object]:
     for helper in functions:
         values = [helper.__globals__.get(name) for code in _codes(helper.__code__) for name in code.co_names]
         values += [*(helper.__defaults__ or ()), *inspect.getclosurevars(helper).nonlocals.values()]
-        for value in map(lambda value: value.__wrapped__ if isinstance(value, Rule) else value, values):
+        for value in [inspect.unwrap(value) if isinstance(value, Rule) else value for value in values]:
             found += [*value, *value.values()] if isinstance(value, dict) else [value]
             found += value if isinstance(value, list | set) else ()
             if isinstance(value, FunctionType) and value.__globals__ is function.__globals__ and value not in functions:

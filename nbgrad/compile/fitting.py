@@ -21,6 +21,11 @@ def check_dtypes(kernel: Kernel, target: Target) -> None:
             )
 
 
+def arguments_to_spare(procedure: Procedure, gpu: Gpu) -> int:
+    """How many more a kernel could take. It is negative if the driver would refuse it."""
+    return gpu.arguments - len(procedure.arrays) - len(procedure.variables) * gpu.counts_scalars
+
+
 def check_bindings(kernel: Kernel, target: Target) -> None:
     missing, cure = ((Mode.CORES,), "blocks or threads") if target.gpu else ((Mode.BLOCKS, Mode.THREADS), "cores")
     if kernel.streamed and target.dialect != "llvm":

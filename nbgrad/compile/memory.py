@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from bisect import insort
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import aligned, capacity
 from nbgrad.compile.schedule import Schedule
+
+_ENDLESS = 1 << 128
 
 
 class Place(NamedTuple):
@@ -94,16 +97,27 @@ class _Arena:
 
     def __init__(self, alignment: int) -> None:
         self.alignment = alignment
-        self.live: list[tuple[int, int, int]] = []  # start, stop, and the last call that needs it
+        self.live: list[tuple[int, int, int]] = []  # a heap: the last call that needs each block, its start and stop
+        self.gaps = [(0, _ENDLESS)]  # in order
         self.peak = 0
 
     def take(self, nbytes: int, now: int, until: int) -> int:
-        self.live = [block for block in self.live if block[2] >= now]
-        offset, nbytes = 0, aligned(max(nbytes, 1), self.alignment)
-        for start, stop, _ in self.live:
-            if start - offset >= nbytes:
-                break
-            offset = stop
-        insort(self.live, (offset, offset + nbytes, until))
-        self.peak = max(self.peak, offset + nbytes)
-        return offset
+        while self.live and self.live[0][0] < now:
+            self._free(*heappop(self.live)[1:])
+        nbytes = aligned(max(nbytes, 1), self.alignment)
+        number, (start, stop) = next(gap for gap in enumerate(self.gaps) if gap[1][1] - gap[1][0] >= nbytes)
+        self.gaps[number : number + 1] = [(start + nbytes, stop)] if start + nbytes < stop else []
+        heappush(self.live, (until, start, start + nbytes))
+        self.peak = max(self.peak, start + nbytes)
+        return start
+
+    def _free(self, start: int, stop: int) -> None:
+        """Add a gap, joined to those that it touches."""
+        first = last = bisect_left(self.gaps, (start, stop))
+        if first and self.gaps[first - 1][1] == start:
+            first -= 1
+            start = self.gaps[first][0]
+        if self.gaps[last][0] == stop:
+            stop = self.gaps[last][1]
+            last += 1
+        self.gaps[first:last] = [(start, stop)]

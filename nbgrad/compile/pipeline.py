@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -14,16 +15,18 @@ from nbgrad.compile.custom.fragments import tiles_on_threads
 from nbgrad.compile.custom.phases import cut_into_phases
 from nbgrad.compile.custom.tiles import tiles_on_cores
 from nbgrad.compile.custom.vectors import fit_vectors
-from nbgrad.compile.fitting import check_bindings, check_dtypes, check_memory
-from nbgrad.compile.fusion.costs import stored_form
+from nbgrad.compile.fitting import arguments_to_spare, check_bindings, check_dtypes, check_memory
+from nbgrad.compile.fusion.attribution import Attribution
+from nbgrad.compile.fusion.costs import MOST_PARTS, stored_form
 from nbgrad.compile.fusion.formulas import Piece, cut, write_formulas
 from nbgrad.compile.fusion.kernels import Group, group_stages
+from nbgrad.compile.fusion.parameters import share_kernels
 from nbgrad.compile.fusion.stages import Root, find_stages
 from nbgrad.compile.ir.custom import Custom, Result, results_of
 from nbgrad.compile.ir.graph import Graph
 from nbgrad.compile.ir.kernel import Kernel
 from nbgrad.compile.ir.loops import Body, Procedure, map_expressions, task_loop
-from nbgrad.compile.ir.node import Node
+from nbgrad.compile.ir.node import Node, Scalar
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.lower.blocks import nest_long_sums
 from nbgrad.compile.lower.groups import place_barriers, share_scratch
@@ -59,34 +62,59 @@ from nbgrad.compile.trace import begin_kernel, begin_stage, current_trace, if_wa
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 Pass = tuple[str, str, Callable[[Body], Body]]  # a name, what it does, and the function
+#: Enough for `where`, which has three operands and a result.
+_FEWEST_ARGUMENTS = 4
 
 
 def compile_graph(graph: Graph, target: Target, options: Options) -> Schedule:
     """The kernels that compute a graph's outputs."""
     if options.tf32 and target.gpu:
         target = replace(target, gpu=replace(target.gpu, rounds_to_tf32=True))
+    # What fusion may use of a kernel's arguments. The rest are for the status word and the recipes' scratch arrays.
+    most_arguments = target.gpu.arguments * 3 // 4 if target.gpu else sys.maxsize
     with switched_off(options.without):
-        return _compile_graph(graph, target, options)
+        schedule = _compile_graph(graph, target, options, most_arguments)
+        while most_arguments > _FEWEST_ARGUMENTS and not all(_has_room(call.kernel) for call in schedule.calls):
+            most_arguments = max(most_arguments * 2 // 3, _FEWEST_ARGUMENTS)
+            schedule = _compile_graph(graph, target, options, most_arguments)
+    return schedule
 
 
-def _compile_graph(graph: Graph, target: Target, options: Options) -> Schedule:
-    nodes, outputs, faults, together, origins = simplify_graph(graph, options)
+def _has_room(kernel: CompiledKernel) -> bool:
+    """Whether the driver takes that many arguments. Fusion can do nothing about a hand-written kernel's."""
+    gpu = kernel.target.gpu
+    return gpu is None or isinstance(kernel.formula, Custom) or arguments_to_spare(kernel.loops, gpu) >= 0
+
+
+def _compile_graph(graph: Graph, target: Target, options: Options, most_arguments: int) -> Schedule:
+    most_parts = min(MOST_PARTS, most_arguments - 1)
+    nodes, outputs, faults, together, origins = simplify_graph(graph, options, most_parts)
     held = dict(enumerate(nodes))  # what a buffer would hold of each position
     # After algebra, which has made each check a result: a device then learns of the others' as of any maximum.
     if spread := graph.sharding and distribute([*faults, *outputs], graph.sharding, origins):
         outputs, faults, together = map(spread.parts_of, (outputs, faults, together))
         origins, (held, splits) = spread.origins, spread.place(nodes)
-    groups = group_stages(find_stages(outputs, faults, options.fuse), options.fuse, together)
+    roots = find_stages(outputs, faults, options.fuse, most_arguments)
+    groups = group_stages(roots, options.fuse, together, most_arguments)
     groups = _one_for_each_launch(groups)
     groups, exchanges = place_exchanges(groups, spread.reasons) if spread else (groups, [])
     given = dict(options.opts)
     if stray := [number for number in given if number >= len(groups)]:
         raise IllegalOpt(f"there is no kernel {stray[0]} to give opts to: this schedule has {len(groups)}.")
-    calls = []
+    cuts = {group: cut(group) for group in groups if group.roots[-1].node.op is not Op.CUSTOM}
+    names = {variable.argument(Scalar).name for variable in graph.variables}
+    shared = share_kernels([piece for piece, _, _ in cuts.values()], names)
+    attribution, calls = Attribution(origins), []
     for number, group in enumerate(groups):
         opts = parse_opts(given[number]) if number in given else None if options.optimise else ()
         with if_wanted(number):
-            calls.append(_compile_group(group, origins, target, opts))
+            if group in cuts:
+                piece, inputs, base = cuts[group]
+                piece, literals = shared.get(piece) or (piece, {})
+                call = _compile_group(group, piece, attribution.positions_of(group), target, opts)
+                calls.append(replace(call, inputs=tuple(inputs), base=base, literals=literals))
+            else:
+                calls.append(_call_custom(group.roots[-1], origins, target, opts))
     stored = {node for step in (calls, exchanges) for one in step for node in one.outputs}
     homes = {
         position: home
@@ -106,23 +134,19 @@ def _one_for_each_launch(groups: list[Group]) -> list[Group]:
 
 
 def _compile_group(
-    group: Group, origins: dict[Node, frozenset[int]], target: Target, opts: tuple[Opt, ...] | None
+    group: Group, piece: Piece, positions: frozenset[int], target: Target, opts: tuple[Opt, ...] | None
 ) -> Call:
-    if group.roots[-1].node.op is Op.CUSTOM:
-        return _call_custom(group.roots[-1], origins, target, opts)
-    members = {member for root in group.roots for member in root.members if member.inputs}
-    positions = frozenset().union(*(origins.get(node, ()) for node in members | {root.node for root in group.roots}))
-    piece, inputs, base = cut(group)
+    """A call that is yet to be given its inputs."""
     reasons = tuple(root.reason for root in group.stored if root.reason)
     begin_kernel(piece.name, positions)
     begin_stage("fusion")
     if current_trace():
         computed = Graph.of(*(node for results in piece.stages for _, node in results))
         why = " ".join(reason.template.format(it="The result", reader="its reader") for reason in reasons)
-        record_step("fuse", why or "A check with no kernel to join.", f"{len(members)} operations", computed)
+        record_step("fuse", why or "A check with no kernel to join.", f"{len(group.members)} operations", computed)
     kernel = compile_kernel(_formulas(piece), target, opts)
     outputs, faults = (tuple(root.node for root in roots) for roots in (group.stored, group.checks))
-    return Call(kernel, tuple(inputs), outputs, base, faults, reasons, positions)
+    return Call(kernel, (), outputs, None, faults, reasons, positions)
 
 
 def _call_custom(root: Root, origins: dict[Node, frozenset[int]], target: Target, opts: tuple[Opt, ...] | None) -> Call:

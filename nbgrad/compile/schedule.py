@@ -9,7 +9,7 @@ from functools import cached_property
 from nbgrad.compile.fusion.costs import own_cost
 from nbgrad.compile.fusion.stages import Reason
 from nbgrad.compile.ir.custom import Custom
-from nbgrad.compile.ir.dtype import INDEX
+from nbgrad.compile.ir.dtype import INDEX, Number
 from nbgrad.compile.ir.graph import Graph
 from nbgrad.compile.ir.grid import Grid, grid_of
 from nbgrad.compile.ir.kernel import Array, Kernel, Memory
@@ -119,6 +119,17 @@ class Call:
     faults: tuple[Node, ...]  # its checks, by their number in the status word
     reasons: tuple[Reason, ...]  # for storing each output
     positions: frozenset[int]  # the user's operations that it carries out
+    #: The values of those of the kernel's variables that are not the graph's: see `fusion.parameters`.
+    literals: Mapping[Node, Number | Node] = field(default_factory=dict)
+
+    @property
+    def passed(self) -> list[Number | Node]:
+        """For each of the kernel's variables, a number or one of the graph's variables."""
+        return [self.literals.get(variable, variable) for variable in self.kernel.loops.variables]
+
+    def scalars(self, values: Mapping[Node, Number]) -> list[Number]:
+        """What the kernel is passed, given the values of the graph's variables."""
+        return [values[given] if isinstance(given, Node) else given for given in self.passed]
 
     @property
     def arguments(self) -> tuple[Node, ...]:

@@ -11,7 +11,7 @@ from nbgrad.compile.ir.node import Node, walk
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.rewrite import Rewriter
 from nbgrad.compile.rules.checks import fault_of
-from nbgrad.compile.rules.tensors import tensors
+from nbgrad.compile.rules.tensors import long_concatenations, tensors
 from nbgrad.compile.rules.user import as_rules
 from nbgrad.compile.target import Options
 from nbgrad.compile.trace import begin_stage, current_trace
@@ -25,13 +25,13 @@ class Simplified(NamedTuple):
     origins: dict[Node, frozenset[int]]  # the positions that each node stands for
 
 
-def simplify_graph(graph: Graph, options: Options) -> Simplified:
+def simplify_graph(graph: Graph, options: Options, most_parts: int) -> Simplified:
     if trace := current_trace():
         trace.origins.update(_origins(graph.nodes))
     begin_stage("algebra")
     # Checks are set aside first, since algebra may find that nothing needs the value that one of them guards.
     checks = [fault_of(node) for node in walk(graph.results) if node.op is Op.CHECK]
-    simplify = Rewriter(as_rules(options.rules) + tensors)
+    simplify = Rewriter(as_rules(options.rules) + tensors + long_concatenations(most_parts))
     outputs, faults = [simplify(node) for node in graph.results], list(dict.fromkeys(map(simplify, checks)))
     for node in [node for node in simplify.done if node.op is Op.CUSTOM]:
         for result in results_of(node):  # a launch stores these too, needed or not

@@ -26,6 +26,8 @@ class Gpu:
     matrices: tuple[Matrix, ...] = ()
     rounds_to_tf32: bool = False  # whether recipes may give float32 to those
     is_cpu: bool = False  # a driver that runs each block on one of a CPU's cores
+    arguments: int = 128  # of a kernel, each a buffer or a scalar. OpenCL promises 1,024 bytes of them
+    counts_scalars: bool = True  # or else they all share one more buffer
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def cuda_target(capability: int, multiprocessors: int) -> Target:
     matrices: tuple[Matrix, ...] = (Matrix(16, 8, 8, FLOAT16),) if capability >= 75 else ()
     if capability >= 80:
         matrices = (Matrix(16, 8, 16, FLOAT16), Matrix(16, 8, 16, BFLOAT16), Matrix(16, 8, 8, FLOAT32), *matrices)
-    gpu = Gpu(1024, (2**31 - 1, 65535, 65535), 48 << 10, matrices=matrices)
+    gpu = Gpu(1024, (2**31 - 1, 65535, 65535), 48 << 10, matrices=matrices, arguments=512)
     name = f"sm_{capability}"
     return Target(name, "nvptx64-nvidia-cuda", name, "+fma,+f16c", 16, 255, multiprocessors, dialect="cuda", gpu=gpu)
 
@@ -82,7 +84,8 @@ CPU_TARGETS = {
         Target("neon", "aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32, 4, 64 << 10, 1 << 20),
     )
 }
-_AMD, _WEBGPU = Gpu(1024, shared_bytes=64 << 10), Gpu(shared_bytes=16 << 10, load_bytes=0)
+_AMD = Gpu(1024, shared_bytes=64 << 10, arguments=512)
+_WEBGPU = Gpu(shared_bytes=16 << 10, load_bytes=0, arguments=8, counts_scalars=False)
 #: Machines that code can be shown for, by name.
 TARGETS = CPU_TARGETS | {
     target.name: target

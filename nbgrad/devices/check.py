@@ -29,8 +29,8 @@ from nbgrad.compile.target import Target
 from nbgrad.compile.trace import untraced
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.device import Copy, Dispatch, Script
+from nbgrad.devices.loading import load
 from nbgrad.devices.program import Plan, Program
-from nbgrad.devices.raw.routine import load
 from nbgrad.devices.sharding.program import ShardedPlan
 from nbgrad.devices.tolerance import allowance, usual_tolerance
 
@@ -104,7 +104,9 @@ def check_launch(
             break
         if number in wanted:
             checks[number] = _judge(call, buffers, variables)
-        buffers = {node: buffer for node, buffer in buffers.items() if last_use[node] > number}
+        for node in (*call.inputs, *call.outputs):
+            if last_use[node] == number:
+                buffers.pop(node, None)
     return tuple(checks)
 
 
@@ -118,7 +120,8 @@ def _elements(call: Call, variables: dict[str, Number]) -> int:
 
 def _rerun(program: Program, call: Call, buffers: dict[Node, Buffer], scalars: Sequence[Number]) -> bool:
     """Run one call, adding its outputs to `buffers`, and say whether its indices were in range."""
-    device, variables = program.device, program.graph.variables
+    device, variables = program.device, call.kernel.loops.variables
+    scalars = call.scalars(dict(zip(program.graph.variables, scalars, strict=True)))
     sizes = [*map(nbytes_of, call.outputs), *(array.nbytes for array in call.kernel.workspace)]
     fresh = [device.allocate(nbytes) for nbytes in sizes]
     for buffer, nbytes in zip(fresh, sizes, strict=True):
@@ -130,7 +133,7 @@ def _rerun(program: Program, call: Call, buffers: dict[Node, Buffer], scalars: S
         for output, base in call.starts.items()
     ]
     passed = places[: len(call.kernel.formula.inputs)] + places[len(call.inputs) :]
-    commands.append(Dispatch(call.kernel, passed, tuple(map(variables.index, call.kernel.loops.variables))))
+    commands.append(Dispatch(call.kernel, passed, tuple(range(len(variables)))))
     script = Script(tuple(commands), len(arguments), tuple(variable.dtype for variable in variables), None)
     buffers.update(zip(call.outputs, fresh, strict=False))
     return load(device, script, program.threads).job(arguments, scalars).run() is None

@@ -37,6 +37,7 @@ class Script(NamedTuple):
     buffers: int  # how many a launch gives
     scalars: tuple[DType, ...]
     first_overwrite: int | None  # the command that first writes over an input
+    literals: tuple[Number, ...] = ()  # the values of the last of `scalars`, which a launch does not give
 
 
 class Fault(NamedTuple):

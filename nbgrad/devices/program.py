@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nbgrad.compile.interpret.graph import measuring, name_values
 from nbgrad.compile.ir.custom import Custom
 from nbgrad.compile.ir.dtype import Number
 from nbgrad.compile.ir.graph import Allowed, Graph
+from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import Size
 from nbgrad.compile.memory import nbytes_of, plan_memory
@@ -25,9 +26,10 @@ from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.counters import GlobalCounters
 from nbgrad.devices.debug import print_launch
 from nbgrad.devices.device import Copy, Device, Dispatch, Fault, Job, Routine, Script
+from nbgrad.devices.loading import load
 from nbgrad.devices.observers import Launched, current_observers
 from nbgrad.devices.pins import pins
-from nbgrad.devices.raw.routine import load, raw_launch_of
+from nbgrad.devices.raw.routine import raw_launch_of
 from nbgrad.devices.site import Site
 
 if TYPE_CHECKING:
@@ -89,8 +91,7 @@ class Program:
         for number, call in enumerate(self.schedule.calls):
             kernel, opts = call.kernel, pins.opts.get((call.kernel.formula, device.name))
             if opts is None and options.beam and number not in given:
-                own = [values[variable] for variable in kernel.loops.variables]
-                opts = best_opts(kernel, device, self.threads, options.beam, own)
+                opts = best_opts(kernel, device, self.threads, options.beam, call.scalars(values))
             if opts is not None and opts != kernel.opts:
                 given.setdefault(number, show_opts(opts))
         if given == dict(options.opts):
@@ -134,7 +135,8 @@ class Plan:
 
     def _write_script(self) -> Script:
         memory, variables = self.memory, self.program.graph.variables
-        numbers = {variable: number for number, variable in enumerate(variables)}
+        # The launch's own scalars come first, and then each literal with its variable.
+        numbers: dict[tuple[Node, Any], int] = {(variable, None): number for number, variable in enumerate(variables)}
         commands: list[Dispatch | Copy] = []
         first_overwrite = None
         for number, (call, workspace) in enumerate(zip(self.program.schedule.calls, memory.workspaces, strict=True)):
@@ -144,10 +146,13 @@ class Plan:
             if number == memory.first_overwrite:
                 first_overwrite = len(commands)
             places = (*(memory.places[node] for node in call.arguments), *workspace)
-            commands.append(Dispatch(call.kernel, places, tuple(numbers[one] for one in call.kernel.loops.variables)))
+            pairs = zip(call.kernel.loops.variables, call.passed, strict=True)
+            keys = [(given, None) if isinstance(given, Node) else (variable, given) for variable, given in pairs]
+            commands.append(Dispatch(call.kernel, places, tuple(numbers.setdefault(key, len(numbers)) for key in keys)))
             self.calls += [call] * (len(commands) - len(self.calls))
         buffers = self.program.inputs + len(memory.allocations)
-        return Script(tuple(commands), buffers, tuple(variable.dtype for variable in variables), first_overwrite)
+        dtypes, literals = tuple(variable.dtype for variable, _ in numbers), [value for _, value in numbers]
+        return Script(tuple(commands), buffers, dtypes, first_overwrite, tuple(literals[len(variables) :]))
 
     def prepare(self, inputs: Sequence[Buffer], scalars: Sequence[Number]) -> Launch:
         """Allocate the results, and change nothing yet."""

@@ -108,6 +108,7 @@ def _references_of_one_view() -> int:
 
 
 _ALONE = _references_of_one_view()
+_MOST_NESTED_WRITES = 4
 _KEEP_DENSE = frozenset({Op.RESHAPE, Op.CONTIGUOUS, Mark.DETACH})
 
 
@@ -193,8 +194,9 @@ def write(target: Tensor, source: Tensor, keeps_split: bool = True) -> None:
 def _carry_up(path: list[Tensor], new: Tensor) -> Tensor:
     """The value of the first of `path` once the last, a view of it, holds `new`."""
     base, *views = path
-    if any(view._step.op in (Op.EXPAND, Op.WINDOW) for view in views):
-        # These steps have no inverse, so find where each element came from.
+    ops = [view._step.op for view in views]
+    if Op.EXPAND in ops or Op.WINDOW in ops or ops.count(Op.SLICE) + ops.count(Op.GATHER) > _MOST_NESTED_WRITES:
+        # These steps have no inverse, or each would cost a copy, so find where each element came from.
         shape = value_in(base).shape
         count = product(shape)
         addresses = primitives.reshape(primitives.iota(count, primitives.index_dtype(count), base.device), shape)

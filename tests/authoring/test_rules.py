@@ -74,13 +74,12 @@ def test_other_threads_have_the_sessions_rules_and_not_a_blocks():
 
 
 def test_jit_replays_only_what_was_built_under_the_same_rules():
-    traces = []
-    function, x, ten = jit(lambda x: traces.append(1) or -x), Tensor([1.0]), plus(10)
+    function, x, ten = jit(lambda x: -x), Tensor([1.0]), plus(10)
     for _ in range(2):
         assert function(x).item() == -1
         with ten:
             assert function(x).item() == 11
-    assert len(traces) == 2
+    assert function.trace_count == 2
     plus(20, session=True)
     assert function(x).item() == 21
 

@@ -76,17 +76,11 @@ def test_a_missing_or_wrong_gradient_is_explained(grad_fxn, message):
 
 
 def test_jit_traces_the_function_once(device):
-    traces = []
-
-    def counted(out, a, b):
-        traces.append(1)
-        add(out, a, b)
-
-    step = jit(lambda a, b: Tensor.empty(4).custom_kernel(a * 2, b, fxn=counted)[0] + 1)
+    step = jit(lambda a, b: Tensor.empty(4).custom_kernel(a * 2, b, fxn=add)[0] + 1)
     for seed in range(4):
         a, b = sample(2, 4, seed=seed)
         assert_close(step(Tensor(a), Tensor(b)).numpy(), a * 2 + b + 1)
-    assert traces == [1]
+    assert step.trace_count == 1
 
 
 def test_gradients_inside_and_through_jit():

@@ -160,7 +160,7 @@ def test_buffers_that_are_swapped_inside_are_swapped_on_every_call(as_attributes
         now, later = later.assign(now * 2), now
 
     step = jit(with_attributes if as_attributes else with_names)
-    with pytest.warns(UserWarning, match=r"changes Python state that it reads \(`now`, on line"):
+    with pytest.warns(UserWarning, match=r"changes Python state that it reads \(`(now|later)`, on line"):
         for _ in range(6):
             step()
     assert (grid.now if as_attributes else now).item() == 64

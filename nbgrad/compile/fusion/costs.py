@@ -19,6 +19,10 @@ MOST_STAGES = 8
 MOST_COPIES = 16
 #: A concatenation of more parts than this is written part by part, since choosing among them costs more than that.
 MOST_CHOICES = 4
+#: One of more parts than this takes a launch for each, so that parts that are alike share a kernel.
+MOST_PARTS = 16
+#: Each reshape that cuts across axes doubles the size of the index arithmetic, so a copy is made after this many.
+MOST_RESHAPES = 5
 
 #: Movement that only renumbers elements, and so costs nothing.
 VIEWS = frozenset({Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.WINDOW, Op.CONTIGUOUS})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import count, product
+from itertools import count
 
 from nbgrad.compile.fusion.costs import stored_form
 from nbgrad.compile.fusion.kernels import Group
@@ -94,7 +94,8 @@ def _stored_base(group: Group, sources: dict[Node, Node]) -> Node | None:
 
 
 def _letters() -> Iterator[str]:
-    return ("".join(letters) for length in count(1) for letters in product("abcdefgh", repeat=length))
+    """a to h, then a1 to h1, and so on. No axis or scratch array has such a name, as a word like `acc` might."""
+    return (f"{letter}{turn or ''}" for turn in count() for letter in "abcdefgh")
 
 
 def _fresh(name: str, taken: set[str]) -> str:

@@ -30,18 +30,27 @@ class Group:
         return list(dict.fromkeys(node for root in self.roots for node in root.sources if node not in inside))
 
     @property
+    def members(self) -> set[Node]:
+        """The operations that it carries out."""
+        return {member for root in self.roots for member in root.members if member.inputs}
+
+    def arguments_with(self, *others: Root) -> int:
+        """How many arrays and scalars its kernel would have with some more roots."""
+        return len({node for root in (*self.roots, *others) for node in (root.node, *root.frontier)})
+
+    @property
     def operations(self) -> int:
         return sum(len(root.members) for root in self.roots)
 
 
-def group_stages(roots: list[Root], fuse: bool, together: Sequence[Node]) -> list[Group]:
+def group_stages(roots: list[Root], fuse: bool, together: Sequence[Node], most_arguments: int) -> list[Group]:
     """The kernels, in an order in which they can run. `together` are the nodes that `fuse()` was called on."""
     insisted = set(walk((x for node in together for x in node.inputs), stop=lambda node: node.op is Op.CONTIGUOUS))
     home: dict[Root, Group] = {}
     groups: list[Group] = []
     for root in reversed(roots):
         readers = list(dict.fromkeys(home[use.root] for use in root.uses))
-        root.reason = root.reason or _reason_to_store(root, readers, root.node in insisted)
+        root.reason = root.reason or _reason_to_store(root, readers, root.node in insisted, most_arguments)
         if root.reason:
             groups.append(Group([root]))
             home[root] = groups[-1]
@@ -49,10 +58,10 @@ def group_stages(roots: list[Root], fuse: bool, together: Sequence[Node]) -> lis
             readers[0].scratch.insert(0, root)
             home[root] = readers[0]
     groups.reverse()
-    return _attach_checks(_merge_siblings(groups) if fuse else groups)
+    return _attach_checks(_merge_siblings(groups, most_arguments) if fuse else groups, most_arguments)
 
 
-def _reason_to_store(root: Root, readers: list[Group], is_insisted: bool) -> Reason | None:
+def _reason_to_store(root: Root, readers: list[Group], is_insisted: bool, most_arguments: int) -> Reason | None:
     """Why a stage cannot be scratch space in the kernel that reads it."""
     node, first = root.node, next(iter(root.uses)).root
     if len(readers) > 1:
@@ -70,6 +79,8 @@ def _reason_to_store(root: Root, readers: list[Group], is_insisted: bool) -> Rea
         return Reason("{it} is stored: the kernel of {reader} already holds two matrix products.", node, first.node)
     if len(group.roots) >= costs.MOST_STAGES or group.operations + len(root.members) > costs.MOST_OPERATIONS:
         return Reason("{it} is stored: the kernel of {reader} is as large as a kernel may be.", node, first.node)
+    if group.arguments_with(root) > most_arguments:
+        return Reason("{it} is stored: the kernel of {reader} has as many arguments as it may.", node, first.node)
     return None
 
 
@@ -79,7 +90,7 @@ def _uses_of(root: Root) -> Iterator[tuple[Use, float]]:
         yield from use.root.uses.items() if costs.narrow_form(use.root.node) is root.node else [(use, reads)]
 
 
-def _merge_siblings(groups: list[Group]) -> list[Group]:
+def _merge_siblings(groups: list[Group], most_arguments: int) -> list[Group]:
     """Let a pointwise result be one more write of an earlier kernel that has its operands at hand."""
     merged: list[Group] = []
     made_by: dict[Node, int] = {}
@@ -89,7 +100,7 @@ def _merge_siblings(groups: list[Group]) -> list[Group]:
         earlier = [made_by[node] for node in root.sources if node in made_by]
         earlier += [read_by[node] for node, direct in root.sources.items() if direct and node in read_by]
         number = max(earlier, default=None)
-        if number is not None and not group.scratch and _can_share_loops(root, merged[number]):
+        if number is not None and not group.scratch and _can_share_loops(root, merged[number], most_arguments):
             merged[number].stored.append(root)
         else:
             number = len(merged)
@@ -99,7 +110,7 @@ def _merge_siblings(groups: list[Group]) -> list[Group]:
     return merged
 
 
-def _can_share_loops(root: Root, group: Group) -> bool:
+def _can_share_loops(root: Root, group: Group, most_arguments: int) -> bool:
     host = group.stored[0]
     return (
         root.reduce is None
@@ -108,10 +119,11 @@ def _can_share_loops(root: Root, group: Group) -> bool:
         and all(root.sources.get(other.node, True) for other in group.stored)
         and len(group.stored) < costs.MOST_STAGES
         and group.operations + len(root.members) <= costs.MOST_OPERATIONS
+        and group.arguments_with(root) <= most_arguments
     )
 
 
-def _attach_checks(groups: list[Group]) -> list[Group]:
+def _attach_checks(groups: list[Group], most_arguments: int) -> list[Group]:
     """Make each check the opening stage of the next kernel that gathers or scatters, so that it costs no launch."""
     result: list[Group] = []
     waiting: list[Group] = []
@@ -120,10 +132,12 @@ def _attach_checks(groups: list[Group]) -> list[Group]:
             waiting.append(group)
             continue
         if any(member.op in (Op.GATHER, Op.SCATTER) for root in group.roots for member in root.members):
-            for check in waiting[: costs.MOST_STAGES]:
-                group.scratch[:0] = check.scratch
-                group.checks += check.stored
-            result += map(_alone, waiting[costs.MOST_STAGES :])
+            for check in waiting:
+                if len(group.checks) < costs.MOST_STAGES and group.arguments_with(*check.roots) <= most_arguments:
+                    group.scratch[:0] = check.scratch
+                    group.checks += check.stored
+                else:
+                    result.append(_alone(check))
             waiting = []
         result.append(group)
     return result + [_alone(check) for check in waiting]

@@ -37,6 +37,8 @@ class Root:
     members: list[Node] = field(default_factory=list)
     reduce: Node | None = None
     sources: dict[Node, bool] = field(default_factory=dict)  # stages and inputs read; true if element for element
+    #: Its sources and scalars so far, and the operands that are yet to be judged, each of which will add one or more.
+    frontier: set[Node] = field(default_factory=set)
 
     @property
     def is_plain(self) -> bool:
@@ -59,14 +61,15 @@ class Use(NamedTuple):
     path: int = 0  # names the chain of movement between them; 0 is none
     is_regular: bool = True  # no padding, choosing or gathering on the way
     is_in_reduction: bool = False
+    reshapes: int = 0  # on the way, of those that need a division
 
 
 def writes_parts(node: Node) -> bool:
     return node.op is Op.CONCATENATE and len(node.inputs) > costs.MOST_CHOICES
 
 
-def find_stages(outputs: Sequence[Node], faults: Sequence[Node], fuse: bool) -> list[Root]:
-    """The roots, each after those that it reads."""
+def find_stages(outputs: Sequence[Node], faults: Sequence[Node], fuse: bool, most_arguments: int) -> list[Root]:
+    """The roots, each after those that it reads. With its result, none has more arguments than a kernel may."""
     order = walk([*faults, *outputs])
     asked = {
         stored_form(node.inputs[0]): "{it} is stored, as contiguous() asks."
@@ -94,6 +97,7 @@ def find_stages(outputs: Sequence[Node], faults: Sequence[Node], fuse: bool) -> 
             node.op is Op.INPUT
             or reason
             or node in staged
+            or any(_has_no_room(use, node, most_arguments) for use in mine)
             or _is_worth_a_stage(node, mine, estimates[node], node in unpacked)
         ):
             for use in mine:
@@ -109,8 +113,12 @@ def find_stages(outputs: Sequence[Node], faults: Sequence[Node], fuse: bool) -> 
             # If this has to be stored, it should be in fewer bytes, and in a dtype that a tensor core takes.
             if not reason and estimates[node].ends_reduction and (narrow := costs.narrow_form(node)) is not None:
                 staged.add(narrow)
+        divides = _divides(node)
         for use, reads in mine.items():
             use.root.members.append(node)
+            if node.op is not Op.VARIABLE:
+                use.root.frontier.discard(node)
+            use.root.frontier.update(_possible_arguments(node))
             if node.op is Op.REDUCE:
                 use.root.reduce = node
             for number, operand in enumerate(node.inputs):
@@ -118,9 +126,33 @@ def find_stages(outputs: Sequence[Node], faults: Sequence[Node], fuse: bool) -> 
                     use.path if node.op in ELEMENTWISE else paths.setdefault((use.path, node, number), len(paths) + 1)
                 )
                 is_regular = use.is_regular and node.op not in (Op.PAD, Op.CONCATENATE, Op.GATHER)
-                onward = Use(use.root, path, is_regular, use.is_in_reduction or node.op is Op.REDUCE)
+                is_in_reduction = use.is_in_reduction or node.op is Op.REDUCE
+                onward = Use(use.root, path, is_regular, is_in_reduction, use.reshapes + divides)
                 uses[operand][onward] = reads * _reads_of_operand(node, number)
     return roots[::-1]
+
+
+def _possible_arguments(node: Node) -> list[Node]:
+    return [operand for operand in node.inputs if operand.op not in (Op.CONSTANT, Op.IOTA)]
+
+
+def _has_no_room(use: Use, node: Node, most_arguments: int) -> bool:
+    """Whether fusing a node would give its reader too many arguments, or too tangled an index."""
+    if use.reshapes >= costs.MOST_RESHAPES and _divides(node):
+        return True
+    frontier = use.root.frontier
+    if len(frontier) + len(node.inputs) < most_arguments or node.dtype is INDEX:
+        return False
+    added = len(set(_possible_arguments(node)) - frontier) - 1
+    return added > 0 and len(frontier) + added + 1 > most_arguments
+
+
+def _divides(node: Node) -> bool:
+    """Whether it is a reshape that joins axes, so that finding an element's old position takes a division."""
+    if node.op is not Op.RESHAPE:
+        return False
+    old, new = ({capacity(x.shape[:axis]) for axis in range(len(x.shape) + 1)} for x in (node.inputs[0], node))
+    return not old <= new
 
 
 def _must_store(node: Node, asked: dict[Node, str], fuse: bool) -> Reason | None:

@@ -59,9 +59,8 @@ class _Runner:
         grid = (*reducing, *(axis for axis in axes if axis not in (*reducing, *ordered)))
         shape = self.measure(axis.extent for axis in grid)
         positions = dict(zip(grid, np.indices(shape, sparse=True), strict=True))
-        guards = [guard.condition for guard in stage.guards]
-        of_terms = all_of(guard for guard in guards if not guard.axes.isdisjoint(reducing))
-        of_writes = all_of(guard for guard in guards if guard.axes.isdisjoint(reducing))
+        of_terms = all_of(guard.condition for guard in stage.guards if guard not in stage.guards_of_writes)
+        of_writes = all_of(guard.condition for guard in stage.guards_of_writes)
         for steps in product(*map(range, self.measure(axis.extent for axis in ordered))):
             positions |= dict(zip(ordered, map(np.asarray, steps), strict=True))
             known = {axis.node: Computed(position) for axis, position in positions.items()}

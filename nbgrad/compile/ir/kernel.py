@@ -117,6 +117,8 @@ class Guard(NamedTuple):
 
     condition: Node
     tail: Tail = Tail.PEEL
+    #: It leaves out terms of a reduction, and never the write, even once algebra has removed its reducing axes.
+    limits_terms: bool = False
 
 
 class Fold(NamedTuple):
@@ -151,6 +153,17 @@ class Stage:
 
     def axes_that_are(self, role: Role) -> tuple[Axis, ...]:
         return tuple(loop.axis for loop in self.loops if loop.axis.role is role)
+
+    def axes_of(self, guard: Guard) -> frozenset[Axis]:
+        """The axes inside which a guard acts. Those of one that limits terms always include a reducing axis."""
+        axes, reducing = guard.condition.axes, self.axes_that_are(Role.REDUCING)
+        return axes.union(reducing[:1]) if guard.limits_terms and axes.isdisjoint(reducing) else axes
+
+    @property
+    def guards_of_writes(self) -> tuple[Guard, ...]:
+        """Those that decide whether an element is written. The others decide whether a term counts."""
+        reducing = self.axes_that_are(Role.REDUCING)
+        return tuple(guard for guard in self.guards if self.axes_of(guard).isdisjoint(reducing))
 
     @property
     def threads(self) -> tuple[Axis, ...]:
@@ -195,7 +208,7 @@ class Stage:
 
     def map(self, change: Transform) -> Stage:
         """The stage with every expression changed."""
-        guards = tuple(Guard(change(condition), tail) for condition, tail in self.guards)
+        guards = tuple(guard._replace(condition=change(guard.condition)) for guard in self.guards)
         return replace(
             self,
             writes=tuple(write.map(change) for write in self.writes),

@@ -77,7 +77,7 @@ def _assign(targets: Iterable[Node], values: Iterable[Node]) -> Body:
 
 
 def _guarded(guards: Iterable[Guard], body: Body) -> Body:
-    for condition, tail in guards:
+    for condition, tail, _ in guards:
         body = (If(condition, body, peel=tail is not Tail.MASK),)
     return body
 
@@ -88,7 +88,7 @@ class _Builder:
 
     def stage(self, stage: Stage) -> Section:
         outer, inner = _until_reducing(stage.loops)
-        early = [guard for guard in stage.guards if guard.condition.axes.isdisjoint(loop.axis for loop in inner)]
+        early = [guard for guard in stage.guards if stage.axes_of(guard).isdisjoint(loop.axis for loop in inner)]
         early = [guard for guard in early if not _would_part_warp(stage, guard)]
         late = [guard for guard in stage.guards if guard not in early]
         if not inner:
@@ -177,7 +177,7 @@ class _Builder:
     def epilogue(self, stage: Stage, tile: Sequence[Loop], totals: Values, guards: Sequence[Guard]) -> Body:
         """Write a tile's results. A long epilogue loops over a copy of the registers, so that its code exists once."""
         assert stage.fold
-        guards = [guard for guard in guards if guard.condition.axes.isdisjoint(stage.axes_that_are(Role.REDUCING))]
+        guards = [guard for guard in guards if guard in stage.guards_of_writes]
         if self.target.has_threads:  # whose registers cannot be indexed
             return (Section("epilogue", self.loops(tile, self.write(stage, totals), guards)),)
         loops = _in_output_order(stage, tile)

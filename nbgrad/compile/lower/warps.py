@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbgrad.compile.ir.dtype import FLOAT32
-from nbgrad.compile.ir.kernel import Fold, Guard, Kernel, Loop, Mode, Stage, Tail
+from nbgrad.compile.ir.kernel import Fold, Kernel, Loop, Mode, Stage, Tail
 from nbgrad.compile.ir.kernel_check import matrix_product
 from nbgrad.compile.ir.matrix import WARP
 from nbgrad.compile.ir.node import TRUE, Axis, Node, Role, all_of, constant
@@ -47,7 +47,7 @@ def _spread(kernel: Kernel, stage: Stage) -> Stage:
     product = Node(Op.MMA, FLOAT32, (a, b, constant(0, FLOAT32)), matrix, (4,))
     carry_origins(stage.terms[0], product)
     guards = tuple(
-        guard if guard.condition.axes.isdisjoint((row, column)) else Guard(guard.condition, Tail.PAD)
+        guard if guard.condition.axes.isdisjoint((row, column)) else guard._replace(tail=Tail.PAD)
         for guard in stage.guards
         if term not in guard.condition.axes
     )

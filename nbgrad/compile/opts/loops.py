@@ -34,11 +34,12 @@ def split(kernel: Kernel, axis: str, amount: int, tail: str = "peel") -> Kernel:
     position = outer.node * amount + inner.node
     kernel = replace_everywhere(kernel, {whole: position}, {whole: (Loop(outer), Loop(inner))})
     inside = simplify_index(position < index_of(whole.extent))
-    # A test that has lost both axes says only that the outer loop runs. On a sum it would be taken to guard the write.
+    # A test that has lost both axes says only that the outer loop runs.
     if inside is TRUE or (whole.role is Role.REDUCING and inside.axes.isdisjoint((outer, inner))):
         return kernel
     stage = kernel.stage_named(stage.name)
-    return kernel.with_stage(stage, replace(stage, guards=(*stage.guards, Guard(inside, Tail(tail)))))
+    guard = Guard(inside, Tail(tail), limits_terms=whole.role is Role.REDUCING)
+    return kernel.with_stage(stage, replace(stage, guards=(*stage.guards, guard)))
 
 
 def reorder(kernel: Kernel, *axes: str) -> Kernel:

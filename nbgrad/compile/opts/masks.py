@@ -49,7 +49,9 @@ def skip(kernel: Kernel, row: str, rows: int, column: str, columns: int) -> Kern
     if not edges:
         raise IllegalOpt(f"no comparison of {row} with {column} makes the scores -inf and every sum over them 0.")
     for one in members:
-        guards = (Guard(_touches(edge, planes[one.name], rows, columns)) for edge in edges)
+        plane = planes[one.name]
+        is_summed = plane.column.role is Role.REDUCING
+        guards = (Guard(_touches(edge, plane, rows, columns), limits_terms=is_summed) for edge in edges)
         kernel = kernel.with_stage(
             one, replace(one, guards=(*one.guards, *(g for g in guards if g.condition is not TRUE)))
         )

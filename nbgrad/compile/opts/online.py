@@ -41,7 +41,7 @@ def rescale(kernel: Kernel, axis: str, amount: int) -> Kernel:
     joined, inner = Axis(f"{axis}0", ceiling_division(term.extent, amount), Role.REDUCING), Axis(f"{axis}1", amount)
     position = joined.node * amount + inner.node
     in_blocks = Substitution({term: position}, simplify)
-    guards = tuple(Guard(in_blocks(condition), tail) for condition, tail in last.guards)
+    guards = tuple(guard._replace(condition=in_blocks(guard.condition)) for guard in last.guards)
     if any(inner in guard.condition.axes for guard in guards):
         raise IllegalOpt(f"{axis} may end within a block. Give skip the same amount.")
     inside = simplify_index(position < index_of(term.extent))
@@ -58,7 +58,8 @@ def rescale(kernel: Kernel, axis: str, amount: int) -> Kernel:
             one: Axis(f"{name}.{bare_name(one)}", one.extent, Role.PARALLEL if one in layout else Role.REDUCING)
             for one in (*axes, joined, inner)
         }
-        stage = Stage(name, tuple(map(Loop, own)), (write,), fold, () if inside is TRUE else (Guard(inside),))
+        guard = Guard(inside, limits_terms=fold is not None)
+        stage = Stage(name, tuple(map(Loop, own)), (write,), fold, () if inside is TRUE else (guard,))
         values, loops = {old: new.node for old, new in own.items()}, {old: (Loop(new),) for old, new in own.items()}
         return replace_axes(stage, values, loops), array.load(*write.position)
 

@@ -105,6 +105,9 @@ def _stage_operand(kernel: Kernel, array: Array, layout: list[Axis]) -> Kernel:
     needed |= {
         one.within for one in kernel.stages if one.within and not one.arrays_written.isdisjoint(producer.arrays_read)
     }
+    # Nothing can come between the loops that make tasks, so inside one of them is inside them all.
+    tasks = {loop.axis for one in kernel.stages for loop in one.loops if loop.mode.makes_tasks}.intersection(around)
+    needed |= set() if tasks.isdisjoint(needed) else tasks
     producer = replace(producer, within=next((axis for axis in reversed(around) if axis in needed), None))
     return kernel.with_stage(reader, producer, reader.map(Rewriter(NO_RULES, {operand: tile.load(*index)})))
 
@@ -144,12 +147,11 @@ def _stage_accumulator(kernel: Kernel, whole: Stage) -> Kernel:
     writes = tuple(Write(array, index, part) for array, part in zip(arrays, whole.fold.parts, strict=True))
     names = {axis: axis._replace(name=f"{name}.{bare_name(axis)}") for axis in whole.axes}
     producer = _renamed(replace(whole, name=name, writes=writes), names)
-    reducing = whole.axes_that_are(Role.REDUCING)
     epilogue = replace(
         whole,
         loops=tuple(loop for loop in whole.loops if loop.axis in layout),
         fold=None,
-        guards=tuple(guard for guard in whole.guards if guard.condition.axes.isdisjoint(reducing)),
+        guards=whole.guards_of_writes,
     )
     loads = {part: array.load(*index) for array, part in zip(arrays, whole.fold.parts, strict=True)}
     return kernel.with_stage(whole, producer, epilogue.map(Rewriter(NO_RULES, loads)))
@@ -182,18 +184,17 @@ def factor(kernel: Kernel, axis: str, amount: int | None = None) -> Kernel:
         tuple(loop.axis.node for loop in kept),
     )
     writes = tuple(Write(array, index, part) for array, part in zip(arrays, whole.fold.parts, strict=True))
-    guards = tuple(guard for guard in whole.guards if not guard.condition.axes.isdisjoint(loop.axis for loop in inner))
+    guards = tuple(guard for guard in whole.guards if not whole.axes_of(guard).isdisjoint(x.axis for x in inner))
     partial = Stage(name, inner, writes, whole.fold, guards, outer[-1].axis if outer else whole.within)
 
     tile = tuple(loop for loop in kept if loop.axis != freed)
     is_vector = bool(tile) and tile[-1].mode is Mode.VECTOR
     joining = Loop(freed, Mode.UNROLLED if freed.extent in range(FEW_PARTIALS + 1) and not tile else Mode.SERIAL)
-    reducing = whole.axes_that_are(Role.REDUCING)
     final = replace(
         whole,
         loops=(*outer, *tile[: len(tile) - is_vector], joining, *tile[len(tile) - is_vector :]),
         fold=Fold(whole.fold.combiner, tuple(array.load(*index) for array in arrays)),
-        guards=tuple(guard for guard in whole.guards if guard.condition.axes.isdisjoint(reducing)),
+        guards=whole.guards_of_writes,
     )
     taken = {axis.name for one in kernel.stages for axis in one.axes}
     names = {axis: axis._replace(name=_unused(f"{axis.name}_all", taken)) for axis, _, _ in kept}

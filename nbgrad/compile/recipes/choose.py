@@ -31,7 +31,8 @@ def recipe(formula: Kernel, target: Target) -> tuple[tuple[Opt, ...], Kernel]:
     for name in [stage.name for stage in reversed(formula.stages)]:
         if any(stage.name == name for stage in draft.kernel.stages):  # unless it was inlined
             nest(draft, name)
-            _optimise(draft, name)
+            with draft.or_nothing():
+                _optimise(draft, name)
     if target.gpu:
         return on_cores(formula, draft)
     if target.dialect == "llvm":

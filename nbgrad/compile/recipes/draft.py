@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from nbgrad.compile.ir.kernel import Kernel, Stage
@@ -48,6 +49,15 @@ class Draft:
         except IllegalOpt:
             return False
         return True
+
+    @contextmanager
+    def or_nothing(self) -> Iterator[None]:
+        """Undo the block's opts if one of them is refused. A recipe is only a guess, and must not stop a program."""
+        before = self.kernel, self.opts
+        try:
+            yield
+        except IllegalOpt:
+            self.kernel, self.opts = before
 
     def make_stage(self, action: str, *arguments: Axis | str | int) -> str:
         """Do an action that adds a stage, and give that stage's name."""

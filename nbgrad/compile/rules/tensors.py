@@ -6,6 +6,7 @@ from nbgrad.compile.ir.combiner import ARGMAX, ARGMIN
 from nbgrad.compile.ir.graph import Reduction, Strided
 from nbgrad.compile.ir.node import Node, constant
 from nbgrad.compile.ir.op import ELEMENTWISE, GRAPH_ONLY, Op
+from nbgrad.compile.ir.size import Size
 from nbgrad.compile.rewrite import Rules
 from nbgrad.compile.rules.algebra import algebra
 
@@ -72,6 +73,19 @@ def take_everything(node: Node) -> Node | None:
     return node.inputs[-1] if whole else None
 
 
+@_movement.rule(Op.SLICE)
+def merge_slices(node: Node) -> Node | None:
+    """x[a::m][b::n] → x[a + b·m :: m·n]"""
+    (source,) = node.inputs
+    if source.op is not Op.SLICE:
+        return None
+    first, second = source.argument(Strided), node.argument(Strided)
+    starts = tuple(a + b * m for a, m, b in zip(first.starts, first.steps, second.starts, strict=True))
+    # An axis of one element has no use for its step, which a long chain would make too large for an index.
+    steps = tuple(1 if size == 1 else m * n for m, n, size in zip(first.steps, second.steps, node.shape, strict=True))
+    return Node(Op.SLICE, node.dtype, source.inputs, Strided(starts, steps), node.shape)
+
+
 @_movement.rule(Op.UPDATE, Op.SCATTER)
 def write_nothing(node: Node) -> Node | None:
     """(x[…] = y) → x, when y is empty"""
@@ -121,6 +135,26 @@ def pass_checked_value(node: Node) -> Node | None:
 def pass_fused_value(node: Node) -> Node | None:
     """fuse(x) → x, the request having been noted"""
     return node.inputs[0]
+
+
+def long_concatenations(most_parts: int) -> Rules:
+    """The rule that keeps a kernel's arguments, and its code, from growing with the parts of a concatenation."""
+    rules = Rules()
+
+    @rules.rule(Op.CONCATENATE)
+    def write_part_by_part(node: Node) -> Node | None:
+        """concatenate(x, y, …) → zeros, after out[:n] = x, out[n : n + m] = y, …"""
+        if len(node.inputs) <= most_parts:
+            return None
+        along, rank = node.argument(int), len(node.shape)
+        result = constant(0, node.dtype, node.shape)
+        start: Size = 0
+        for part in node.inputs:
+            strided = Strided(tuple(start if axis == along else 0 for axis in range(rank)), (1,) * rank)
+            result, start = Node(Op.UPDATE, node.dtype, (result, part), strided, node.shape), start + part.shape[along]
+        return result
+
+    return rules
 
 
 tensors = _movement + algebra

@@ -57,7 +57,7 @@ def _hardware(name: str, number: int) -> Any:
 def _target(hardware: Any) -> Target:
     threads = min(hardware.max_work_group_size, hardware.max_work_item_sizes[0])
     # A kernel that needs many registers may allow fewer threads than the device does, but rarely fewer than 256.
-    gpu = Gpu(min(threads, 256), shared_bytes=hardware.local_mem_size - 64)
+    gpu = Gpu(min(threads, 256), shared_bytes=hardware.local_mem_size - 64, arguments=hardware.max_parameter_size // 8)
     target = replace(TARGETS["opencl"], features="+fma,+f16c", gpu=gpu)
     if hardware.type == _binding().device_type.CPU:
         gpu = replace(gpu, threads=threads, is_cpu=True, lanes=(2, 4, 8, 16), private_bytes=2 << 20)

@@ -60,6 +60,7 @@ def _target(adapter: Any) -> Target:
     limits, blocks = adapter.limits, adapter.limits["max-compute-workgroups-per-dimension"]
     threads = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"], 256)
     gpu = Gpu(threads, (blocks, blocks, blocks), limits["max-compute-workgroup-storage-size"], load_bytes=0)
+    gpu = replace(gpu, arguments=limits["max-storage-buffers-per-shader-stage"], counts_scalars=False)
     lacks = frozenset(one for feature, types in _WIDE_TYPES.items() if feature not in adapter.features for one in types)
     alignment = max(limits["min-storage-buffer-offset-alignment"], TARGETS["wgsl"].alignment)
     return replace(TARGETS["wgsl"], gpu=gpu, lacks=lacks, alignment=alignment)
@@ -171,8 +172,8 @@ class _Launch:
             )
         if len(self.sizes) > (most := device.limits["max-storage-buffers-per-shader-stage"]):
             raise RuntimeError(
-                f"{refusal}, which has {len(self.sizes)} tensors: its driver binds at most {most}. Call contiguous() "
-                "on a part of the expression."
+                f"{refusal}, which has {len(self.sizes)} tensors: its driver binds at most {most}. Give the kernel "
+                "fewer tensors, or fewer stages."
             )
         iterations = _iterations((kernel.lowered or kernel.loops).phases[self.phase.number].body)
         if device.adapter.info["vendor"] == "llvmpipe" and iterations >= _LLVMPIPE_ITERATIONS:

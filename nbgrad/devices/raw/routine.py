@@ -17,7 +17,6 @@ from nbgrad.compile.memory import Place
 from nbgrad.compile.schedule import CompiledKernel
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.device import Copy, Device, Dispatch, Fault, Routine, Script
-from nbgrad.devices.null import NullDevice
 from nbgrad.devices.raw.launch import RawLaunch, Use
 
 Part = Callable[[Sequence[Buffer], Sequence[Number], bool], Fault | list[float] | None]
@@ -28,25 +27,18 @@ def raw_launch_of(kernel: CompiledKernel) -> RawLaunch | None:
     return payload if isinstance(payload, RawLaunch) else None
 
 
-def _is_raw(command: Dispatch | Copy) -> bool:
+def is_raw(command: Dispatch | Copy) -> bool:
     return isinstance(command, Dispatch) and raw_launch_of(command.kernel) is not None
 
 
-def load(device: Device, script: Script, threads: int) -> Routine:
-    """`device.load`, for any script."""
-    if isinstance(device, NullDevice) or not any(map(_is_raw, script.commands)):
-        return device.load(script, threads)
-    return _Routine(device, script, threads)
-
-
-class _Routine:
+class RawRoutine:
     def __init__(self, device: Device, script: Script, threads: int) -> None:
         assert script.first_overwrite is None
         self.device, self.threads = device, threads
         self.parts: list[tuple[int, Part]] = []  # each with the number of its first command
-        for is_raw, group in groupby(enumerate(script.commands), lambda pair: _is_raw(pair[1])):
+        for are_raw, group in groupby(enumerate(script.commands), lambda pair: is_raw(pair[1])):
             numbers, commands = zip(*group, strict=True)
-            if is_raw:
+            if are_raw:
                 self.parts += zip(numbers, (partial(self.run_raw, one) for one in commands), strict=True)
             else:
                 routine = device.load(script._replace(commands=commands), threads)

@@ -18,9 +18,9 @@ from nbgrad.compile.target import Options
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.counters import GlobalCounters
 from nbgrad.devices.device import Dispatch
+from nbgrad.devices.loading import load
 from nbgrad.devices.pins import pins
 from nbgrad.devices.program import Launch, Plan, Program, Sites
-from nbgrad.devices.raw.routine import load
 from nbgrad.devices.sharding.group import Group
 from nbgrad.devices.sharding.job import Lane, Piece, ShardedJob
 from nbgrad.devices.sharding.shards import Cut, Shards

@@ -169,7 +169,8 @@ class Program:
             yield from _copy(self._address(places[output]), self._address(places[base]), base)
         kernel: CompiledKernel = call.kernel
         arrays = map(self._address, (*[places[node] for node in call.arguments], *workspace))
-        arguments = ", ".join([*arrays, "&status", *map(self._scalar, kernel.loops.variables)])
+        scalars = [self._scalar(given) if isinstance(given, Node) else repr(given) for given in call.passed]
+        arguments = ", ".join([*arrays, "&status", *scalars])
         for function in self.kernels[kernel]:
             yield f"{function}({arguments});"
             if call.faults or call.may_fail_midway:

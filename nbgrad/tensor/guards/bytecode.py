@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import takewhile
 from types import CodeType
 
 #: What reaches attributes whose names the code does not spell.
@@ -25,6 +26,8 @@ class Line:
 
     attributes: set[str] = field(default_factory=set)
     globals: set[str] = field(default_factory=set)
+    #: Each global that it loads, with the attributes that follow at once, as in `np.random.rand`.
+    paths: set[tuple[str, ...]] = field(default_factory=set)
     variables: set[str] = field(default_factory=set)  # local and enclosing
     #: The modules that it imports, with a leading dot for each level of a relative import.
     imports: set[str] = field(default_factory=set)
@@ -47,6 +50,11 @@ def identifiers_in(constant: object) -> list[str]:
     return []
 
 
+def _loads_attribute(instruction: dis.Instruction) -> bool:
+    """Of the value that the instruction before it gives, and of no other."""
+    return instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and not instruction.is_jump_target
+
+
 @lru_cache(maxsize=4096)
 def _lines_of(code: CodeType, filename: str) -> dict[int, Line]:
     lines: dict[int, Line] = defaultdict(Line)
@@ -67,6 +75,9 @@ def _lines_of(code: CodeType, filename: str) -> dict[int, Line]:
             line.imports.add("." * instructions[position - 2].argval + name)
         elif instruction.opcode in dis.hasname:
             (line.globals if opname.endswith(("_GLOBAL", "_NAME")) else line.attributes).add(name)
+            if opname.endswith(("_GLOBAL", "_NAME")):
+                chain = takewhile(_loads_attribute, (instructions[at] for at in range(position + 1, len(instructions))))
+                line.paths.add((name, *[link.argval for link in chain]))
             if name in _REFLECTION:
                 following = instructions[position + 1 : position + 12]
                 if name.endswith("attr") and _SPELLED.match("".join(f"{x.opname} " for x in following)):

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 from weakref import ref
 
 import numpy as np
@@ -45,6 +45,7 @@ class Node:
     #: If a new attribute would matter, what the guards call its `__dict__`, and the keys that it had.
     table: str = ""
     keys: list[Any] = field(default_factory=list)
+    has_escaped: bool = False  # see `Snapshot._let_escape`
 
 
 class Snapshot:
@@ -61,6 +62,7 @@ class Snapshot:
         self.unguarded: tuple[str, str] | None = None
         self._identify = identify
         self._nodes: dict[int, Node] = {}
+        self._globals: dict[tuple[int, str], Node | None] = {}
         self._mentioned: set[Hashable] = set()
         self._waiting: dict[Hashable, list[Callable[[], None]]] = defaultdict(list)
         self._work: deque[Callable[[], None]] = deque()  # a queue, since a chain of objects may be of any length
@@ -71,7 +73,7 @@ class Snapshot:
         self._unsized: list[tuple[Node, frozenset[str]]] = []
         self._items = self._bytes = 0
         for number, root in enumerate(roots):
-            self._reach(root, f"roots[{number}]", getattr(type(root), "__name__", ""), is_root=True)
+            self._let_escape(self._reach(root, f"roots[{number}]", type(root).__name__, is_root=True))
         self._enter_extensions()
         self._finish()
 
@@ -82,22 +84,33 @@ class Snapshot:
         self._mention(names)
         self._finish()
 
-    def read_global(self, namespace: dict[str, Any], builtins: dict[str, Any], name: str) -> None:
-        if (key := (id(namespace), name)) in self._mentioned:
+    def read_global(self, namespace: dict[str, Any], builtins: dict[str, Any], path: tuple[str, ...]) -> None:
+        """A global is about to be read, and then some attributes, each of the one before."""
+        if (id(namespace), path) in self._mentioned:
             return
-        self._mentioned.add(key)
-        table = self._constant(namespace)
-        if name in namespace:
-            self._reach(namespace[name], f"{table}[{name!r}]", name)
-        else:
-            self._require(f"{name!r} not in {table}", name)
-            if name in builtins:
-                self._reach(builtins[name], f"{self._constant(builtins)}[{name!r}]", name)
+        self._mentioned.add((id(namespace), path))
+        name, *attributes = path
+        if (key := (id(namespace), name)) not in self._globals:
+            if name not in namespace:
+                self._require(f"{name!r} not in {self._constant(namespace)}", name)
+            home = namespace if name in namespace else builtins
+            read = f"{self._constant(home)}[{name!r}]"
+            self._globals[key] = self._reach(home[name], read, name) if name in home else None
+        node = self._globals[key]
+        self._finish()
+        for attribute in attributes:
+            if not _is_module(node):
+                break
+            if attribute in node.unread:
+                node.unread[attribute]()
+            node = next((child for step, child in node.children if step == attribute), None)
+            self._finish()
+        self._let_escape(node)
         self._finish()
 
     def read_module(self, name: str) -> None:
         if name in sys.modules:
-            self.read_global(sys.modules, {}, name)
+            self.read_global(sys.modules, {}, (name,))
         elif self.unguarded is None:
             self.unguarded = name, "a module that is not yet imported"
 
@@ -245,6 +258,23 @@ class Snapshot:
         child = self._reach(thing, expression, node.name if name == _ITEM or name.startswith("__") else name)
         if child is not None:
             node.children.append((name, child))
+            if node.has_escaped or not _is_module(node):
+                self._let_escape(child)
+
+    def _let_escape(self, node: Node | None) -> None:
+        """A module may now be in any variable, so that any attribute that is mentioned may be its.
+
+        Until then only `module.name` counts. Or `model.load` would be taken for `np.load`, which reads a file.
+        """
+        if _is_module(node) and not node.has_escaped:
+            node.has_escaped = True
+            self._work.append(partial(self._wait_for_attributes, node))
+
+    def _wait_for_attributes(self, node: Node) -> None:
+        for name, read in node.unread.items():
+            self._when_mentioned(name, read)
+        for _, child in node.children:
+            self._let_escape(child)
 
     def _enter(self, node: Node, is_root: bool) -> None:
         thing, variable, kind = node.thing, node.variable, type(node.thing)
@@ -362,15 +392,15 @@ class Snapshot:
         if not kind.__dictoffset__ and objects.native_base(kind) is not threading.local:
             return
         attributes = _attributes_of(thing)
-        if isinstance(thing, ModuleType | Tensor):
+        if isinstance(thing, ModuleType | Tensor) or (not is_followed and "__wrapped__" in attributes):
             self._unsized.append((node, frozenset(attributes)))
             for name in self._probed:
                 self._require_absent(node, name)
         if isinstance(thing, Tensor) or not (is_followed or isinstance(thing, ModuleType)):
-            # Its private attributes are its own business.
-            attributes = {
-                name: x for name, x in attributes.items() if not name.startswith("_") or name == "__wrapped__"
-            }
+            # Its workings are its own business. But users set attributes on tensors, and on what wraps a function.
+            is_open = isinstance(thing, Tensor) or "__wrapped__" in attributes
+            names = [name for name in attributes if name == "__wrapped__" or not name.startswith("_")]
+            attributes = {name: attributes[name] for name in names if is_open}
         is_sized = is_followed and not isinstance(thing, ModuleType | Tensor)
         read = f"{variable}.__dict__"
         if isinstance(kind.__getattribute__, FunctionType):
@@ -394,11 +424,16 @@ class Snapshot:
                 read()
 
         node.unread[name] = once
-        self._when_mentioned(name, once)
+        if not _is_module(node):
+            self._when_mentioned(name, once)
 
     def _read_slot(self, node: Node, name: str, owner: type) -> None:
         read = f"{self._constant(_slot_of)}({node.variable}, {self._constant(ref(owner))}(), {name!r})"
         self._step(node, _slot_of(node.thing, owner, name), read, name)
+
+
+def _is_module(node: Node | None) -> TypeGuard[Node]:
+    return node is not None and issubclass(type(node.thing), ModuleType)
 
 
 def _requiring(condition: str, name: str) -> Guard:

@@ -97,14 +97,14 @@ class Watcher:
             return
         if id(line) not in self._ran or line.reflected:
             self._ran.setdefault(id(line), (line, _site_of(frame)))
-            snapshot.mention([*line.attributes, *[(id(frame.f_code), name) for name in line.variables]])
+            snapshot.mention([*sorted(line.attributes), *[(id(frame.f_code), name) for name in sorted(line.variables)]])
             snapshot.probe(line.probed)
             for name in line.imports:
                 name = resolve_name(name, frame.f_globals.get("__package__"))
                 snapshot.read_module(name.partition(".")[0])
                 snapshot.read_module(name)
-        for name in line.globals:  # one code object may run with several namespaces
-            snapshot.read_global(frame.f_globals, frame.f_builtins, name)
+        for path in sorted(line.paths):  # one code object may run with several namespaces
+            snapshot.read_global(frame.f_globals, frame.f_builtins, path)
         if line.reflected:
             scopes = frame.f_locals, frame.f_globals
             snapshot.reflect(

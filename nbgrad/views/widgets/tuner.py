@@ -162,7 +162,7 @@ class Tuner(Panel):
     def _best_found(self) -> tuple[Opt, ...]:
         kernel, run = self.tuned.kernel, self.tuned.kernel.run
         values = dict(zip(run.schedule.graph.variables, run.scalars, strict=True))
-        scalars = [values[variable] for variable in kernel.call.kernel.loops.variables]
+        scalars = kernel.call.scalars(values)
         with shared.lock:
             search = attempts(kernel.call.kernel, run.setup.device, run.setup.threads, _BEAM, scalars)
             found = [Attempt(*next(search))]

@@ -91,14 +91,13 @@ def test_errors(inputs, options):
 def test_one_trace_serves_every_length_of_a_cache():
     ours, theirs = both(enable_gqa=True)
     query, key, value = sample(4, 1, 8), sample(2, 9, 8), sample(2, 9, 8, seed=1)
-    keys, values, traces = Tensor(key), Tensor(value), []
+    keys, values = Tensor(key), Tensor(value)
 
     @jit
     def attend(query, n):
-        traces.append(None)
         return ours(query, keys[:, :n], values[:, :n])
 
     for n in range(2, 10):
         expected = theirs(*map(torch.tensor, (query, key[:, :n], value[:, :n])))
         assert_close(attend(Tensor(query), Variable("n", 1, 9).bind(n)), expected, atol=1e-5)
-    assert len(traces) == 1
+    assert attend.trace_count == 1

@@ -90,11 +90,11 @@ def test_under_jit_and_vmap(length):
 
 
 def test_one_trace_serves_every_variable_length():
-    array, traces = sample(100), []
-    fast = jit(lambda x, n: traces.append(n) or x[:n].sort().values)
+    array = sample(100)
+    fast = jit(lambda x, n: x[:n].sort().values)
     for length in (7, 100, 33):
         assert_close(fast(Tensor(array), Variable("length", 2, 100).bind(length)), np.sort(array[:length]))
-    assert len(traces) == 1
+    assert fast.trace_count == 1
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])

@@ -21,7 +21,7 @@ def test_training_under_jit_gives_one_devices_weights(alone, devices, axes, by_d
     training = Training(devices, axes, by_data)
     np.testing.assert_allclose(training.run(), alone[0], rtol=1e-5)
     assert_same_state(training.state, alone[1])
-    assert training.traces == 1
+    assert training.step.trace_count == 1
     for name, tensor in nn.state.get_state_dict(training.net).items():
         assert tensor.shard_axis == axes.get(name)
     assert [one.shard_axis for one in training.optimizer.velocity] == [x.shard_axis for x in training.optimizer.params]

@@ -20,14 +20,13 @@ class Training:
 
     def __init__(self, devices=None, axes=None, by_data=True, seed=1):
         Tensor.manual_seed(seed)
-        self.net, self.devices, self.axis, self.traces = Net(), devices, 0 if by_data else None, 0
+        self.net, self.devices, self.axis = Net(), devices, 0 if by_data else None
         for name, tensor in nn.state.get_state_dict(self.net).items() if devices else ():
             tensor.shard_(devices, (axes or {}).get(name))
         self.optimizer = nn.optim.SGD(nn.state.get_parameters(self.net), lr=0.1, momentum=0.9)
 
     @jit
     def step(self, images, labels):
-        self.traces += 1
         with Tensor.train():
             self.optimizer.zero_grad()
             loss = self.net(images).sparse_categorical_crossentropy(labels).backward()

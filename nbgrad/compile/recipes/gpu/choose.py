@@ -30,7 +30,8 @@ def gpu_recipe(formula: Kernel, target: Target) -> tuple[tuple[Opt, ...], Kernel
     done: set[str] = set()
     while waiting := [stage for stage in draft.kernel.stages if stage.name not in done]:
         if points(waiting[-1].axes) > 1:
-            done |= _optimise_phase(draft, waiting[-1].name, threads)
+            with draft.or_nothing():
+                done |= _optimise_phase(draft, waiting[-1].name, threads)
         done.add(waiting[-1].name)
     return draft.opts, draft.kernel
 
