@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
+import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from types import FunctionType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any
 
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.rewrite import equation_of
 from nbgrad.compile.rules.user import REWRITABLE, UserRule
 from nbgrad.devices import rulebook
+from nbgrad.devices.blocks import Block
+from nbgrad.tensor.containers import saved_name
 from nbgrad.tensor.dtypes import DTypeLike
 from nbgrad.tensor.guards import Guards, Watcher
 from nbgrad.tensor.mode import mode
@@ -71,7 +75,7 @@ def active_rules() -> list[Rule]:
     return [entry for entry in rulebook.in_force() if isinstance(entry, Rule)]
 
 
-class Rule:
+class Rule(Block):
     """What `@rule` makes of a function. It can still be called on a node."""
 
     def __init__(self, function: Callable[[Node], object], ops: tuple[Op, ...], began_enabled: bool) -> None:
@@ -83,13 +87,13 @@ class Rule:
             raise TypeError(
                 f"{function.__name__} must take one argument, the node. Its operands are node.inputs."
             ) from None
+        super().__init__()
         functools.update_wrapper(self, function, updated=())
         self.name, self.ops, self.equation = function.__name__, ops, equation_of(function)
         self._function, self._began_enabled, self._source = function, began_enabled, ""
         with suppress(OSError):  # a function that was typed at a prompt has no source
             self._source = inspect.getsource(function)
         self._latest = _WatchedRule(function, ops, self._source)
-        self._entered: list[int] = []
 
     @property
     def key(self) -> Hashable:
@@ -104,6 +108,9 @@ class Rule:
     def __call__(self, node: Node) -> object:
         return self._function(node)
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return saved_name(self) or (Rule, (self._function, self.ops, self._began_enabled))
+
     def __repr__(self) -> str:
         where = "in force" if self in rulebook.in_force() else f"in force inside `with {self.name}:`"
         return f"<rule {self.name}: {self.equation or 'no equation'}, {where}>"
@@ -116,14 +123,14 @@ class Rule:
         """Take it, or the definition that has replaced it, out of the session."""
         rulebook.session.pop(self.key, None)
 
-    def __enter__(self) -> Self:
-        self._entered.append(shared.last_run)
-        rulebook.blocks.entries.append(self)
-        return self
+    def _changes(self) -> tuple[threading.local, dict[str, Any]]:
+        return rulebook.blocks, {"entries": (*rulebook.blocks.entries, self)}
 
-    def __exit__(self, failure: object, *details: object) -> None:
-        rulebook.blocks.entries.pop()
-        if self._entered.pop() == shared.last_run and failure is None and self not in rulebook.in_force():
+    def _on_entry(self) -> Callable[[], None]:
+        return functools.partial(self._warn_if_unused, shared.last_run, sys.exception())
+
+    def _warn_if_unused(self, last_run: int, handled: BaseException | None) -> None:
+        if last_run == shared.last_run and sys.exception() is handled and self not in rulebook.in_force():
             cure = "Tensors are lazy, and a rule applies when they are compiled: call .realize() inside the block."
             if mode.trace is not None:
                 cure = "jit compiles a function as a whole, after it returns: put the block around the call."

@@ -7,6 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+#: A pool keeps freed blocks of about this many sizes. A program's are far fewer, and a long-lived process's far more.
+MOST_SIZES = 256
+
 
 class Buffer(Protocol):
     """Bytes, with no shape or dtype. The memory is freed when the last reference goes."""

@@ -1,53 +1,100 @@
-"""The DISK device, whose buffers are stretches of a mapped file. Nothing is read until it is needed, or ever written.
+"""The DISK device, whose buffers are stretches of a file. Nothing is loaded until it is needed, or ever written.
 
 It has no processor of its own. A kernel on its tensors runs on the CPU, on copies in memory.
 """
 
 from __future__ import annotations
 
-import mmap
 import os
 import weakref
+import zlib
 from functools import cached_property
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nbgrad.devices.background import start_thread
 from nbgrad.devices.cpu.device import CpuDevice
 from nbgrad.devices.cpu.memory import HostBuffer
+from nbgrad.devices.cpu.workers import finish_background_work
+
+_BLOCK_BYTES = 1 << 16
+#: The checksums of this many blocks are taken as a file is opened, and the rest by a thread, while it stays open.
+_BLOCKS_AT_ONCE = 256
 
 
-class MappedFile:
-    """The bytes of an open file. They outlast its closing, its removal, and its replacement by another of its name."""
+class _Stamp(NamedTuple):
+    size: int
+    modified: int
+    changed: int  # which renaming, removing and `cp -p` also change
+
+
+class OpenFile:
+    """The bytes that a file had when it was opened. They outlast its removal, and its replacement by another.
+
+    A file's times change when it is written to, but also when it is only touched. Checksums tell the two apart.
+    It is read and not mapped, since the system ends a process that reads a mapping past the end of a shortened file.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self.name, self._descriptor = file.name, os.dup(file.fileno())
-        weakref.finalize(self, os.close, self._descriptor)
-        self._state = self._present_state()
-        self._bytes = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._stamp, self._checksums = self._stamp_now(), list[int]()
+        if all(self._add_checksum() for _ in range(_BLOCKS_AT_ONCE)):
+            start_thread("nbgrad checksums", _add_checksums, weakref.ref(self))
 
-    def _present_state(self) -> tuple[int, int]:
+    def _stamp_now(self) -> _Stamp:
         status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
+        return _Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
-    def array(self, dtype: np.dtype[Any], shape: tuple[int, ...], offset: int) -> NDArray[Any]:
-        """A view, to be copied at once: reading a mapping past the end of a file that has shrunk kills the process."""
-        if self._present_state() != self._state:
-            raise OSError(f"{self.name} was written to after it was opened, so its tensors are lost: load it again")
-        return np.ndarray(shape, dtype, self._bytes, offset)
+    def _block(self, number: int) -> bytes:
+        start = number * _BLOCK_BYTES
+        return os.pread(self._descriptor, min(_BLOCK_BYTES, self._stamp.size - start), start)
+
+    def _add_checksum(self) -> bool:
+        """Take the next block's, and say whether that could be done."""
+        if len(self._checksums) * _BLOCK_BYTES >= self._stamp.size:
+            return False
+        checksum = zlib.crc32(self._block(len(self._checksums)))
+        if is_intact := self._stamp_now()[:2] == self._stamp[:2]:
+            self._checksums.append(checksum)
+        return is_intact
+
+    def read_into(self, memory: NDArray[np.uint8], start: int) -> None:
+        done = 0
+        while done < len(memory) and (count := os.preadv(self._descriptor, [memory[done:].data], start + done)):
+            done += count
+        if done == len(memory) and self._stamp_now() == self._stamp:
+            return
+        for number in range(start // _BLOCK_BYTES, -(-(start + len(memory)) // _BLOCK_BYTES)):
+            block, first = self._block(number), number * _BLOCK_BYTES
+            if number < len(self._checksums):
+                is_intact = zlib.crc32(block) == self._checksums[number]
+            else:
+                is_intact = self._stamp_now()[:2] == self._stamp[:2]
+            if not is_intact:
+                raise OSError(f"{self.name} was written to after it was opened, so its tensors are lost: load it again")
+            wanted = np.frombuffer(block, np.uint8)[max(start - first, 0) : start + len(memory) - first]
+            memory[max(first - start, 0) :][: len(wanted)] = wanted
+
+
+def _add_checksums(link: weakref.ref[OpenFile]) -> None:
+    while (file := link()) is not None and file._add_checksum():
+        del file  # so that it can be freed, which ends this
 
 
 class FileBuffer:
     """`nbytes` of a file from `start` on, until a kernel or a write needs them in memory."""
 
-    def __init__(self, file: MappedFile, start: int, nbytes: int) -> None:
+    def __init__(self, file: OpenFile, start: int, nbytes: int) -> None:
         self.file, self.start, self.nbytes = file, start, nbytes
 
     @cached_property
     def in_memory(self) -> HostBuffer:
         copy = HostBuffer(self.nbytes)
-        copy.write(self.file.array(np.dtype(np.uint8), (self.nbytes,), self.start))
+        finish_background_work()
+        self.file.read_into(copy.block[0], self.start)
         return copy
 
     @property
@@ -60,11 +107,13 @@ class FileBuffer:
     def read(self, dtype: np.dtype[Any], shape: tuple[int, ...], offset: int = 0) -> NDArray[Any]:
         if "in_memory" in vars(self):
             return self.in_memory.read(dtype, shape, offset)
-        return self.file.array(dtype, shape, self.start + offset).copy()
+        values = np.empty(shape, dtype)
+        self.file.read_into(values.reshape(-1).view(np.uint8), self.start + offset)
+        return values
 
 
 class DiskDevice(CpuDevice):
     name = "DISK"
 
     def describe(self) -> str:
-        return "tensors in mapped files, which are read when they are needed"
+        return "tensors in files, which are read when they are needed"

@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import sys
 import time
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -50,27 +51,36 @@ def world(device: str | None = None) -> World:
 
 @cache
 def _link() -> RankLink:
+    from nbgrad.devices.sharding.witness import Witness
+
+    witness = Witness()  # before MPI starts, after which a fork may not be safe
+    atexit.register(witness.dismiss)
     try:
         from mpi4py import MPI
 
         from nbgrad.devices.sharding.ranks import RankLink
     except (ImportError, RuntimeError) as problem:  # mpi4py raises the second if it finds no MPI library
+        witness.dismiss()
         cure = 'pip install ".[mpi]" in nbgrad\'s folder'
         raise Unavailable(f"ranks need mpi4py and an MPI library: {cure} ({problem})") from None
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if shell is None and MPI.COMM_WORLD.size > 1:
-        _abort_on_errors(MPI.COMM_WORLD)
+        _abort_on_errors(MPI.COMM_WORLD, witness.dismiss)
     communicator, request = MPI.COMM_WORLD.Idup()
     while not request.Test():  # unlike a wait inside MPI, Ctrl-C can end this one
         time.sleep(0.001)
     link = RankLink(communicator)
+    witness.tell(str(link.rank))
     atexit.register(link.leave)
+    # MPI_Finalize begins by deleting these attributes, so a script that calls it leaves in the same way.
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: link.leave()), None)
     if shell is not None:
+        witness.dismiss()  # engines are stopped by a signal, and ipyparallel reports one that dies
         _follow_cells(shell, link)
     return link
 
 
-def _abort_on_errors(communicator: Any) -> None:
+def _abort_on_errors(communicator: Any, before_abort: Callable[[], None]) -> None:
     show = sys.excepthook
 
     def show_and_abort(*problem: Any) -> None:
@@ -79,6 +89,7 @@ def _abort_on_errors(communicator: Any) -> None:
             show(*problem)
             sys.stderr.flush()
             sys.stdout.flush()
+            before_abort()
             time.sleep(0.2)  # mpiexec drops the output that it has not yet passed on
         finally:
             communicator.Abort(1)

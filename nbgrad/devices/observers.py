@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbgrad.compile.ir.dtype import Number
+from nbgrad.devices.blocks import Block
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.site import Site
 
@@ -50,15 +51,21 @@ class Launched(NamedTuple):
 
 Observer = Callable[[Launched], None]
 
-_observers: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
-current_observers = _observers.get
+
+class _Observers(threading.local):
+    each: tuple[Observer, ...] = ()
 
 
-@contextmanager
-def observing(observer: Observer) -> Iterator[None]:
+_observers = _Observers()
+current_observers: Callable[[], tuple[Observer, ...]] = partial(getattr, _observers, "each")
+
+
+class observing(Block):
     """Show `observer` each launch that this thread makes inside the block."""
-    token = _observers.set((*_observers.get(), observer))
-    try:
-        yield
-    finally:
-        _observers.reset(token)
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self._observer = observer
+
+    def _changes(self) -> tuple[_Observers, dict[str, Any]]:
+        return _observers, {"each": (*_observers.each, self._observer)}

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +18,7 @@ from nbgrad.compile.ir.size import Size
 from nbgrad.compile.memory import nbytes_of, plan_memory
 from nbgrad.compile.opts.text import show_opts
 from nbgrad.compile.rules.checks import decode_status
-from nbgrad.compile.schedule import Call
+from nbgrad.compile.schedule import Call, Schedule
 from nbgrad.compile.target import Options
 from nbgrad.devices import settings
 from nbgrad.devices.buffer import Buffer
@@ -38,13 +37,12 @@ if TYPE_CHECKING:
 Sites = Callable[[], Sequence[Site]]
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
+def _with_collector_paused(work: Callable[[], Schedule]) -> Schedule:
     """Compiling makes many objects and few cycles, so the collector would spend much of the time for nothing."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
-        yield
+        gc.disable()
+        return work()
     finally:
         if was_enabled:
             gc.enable()
@@ -61,8 +59,7 @@ class Program:
 
         start = time.perf_counter()
         self.graph, self.device, self.options, self.threads = graph, device, options, threads
-        with _collector_paused():
-            self.schedule = compile_graph(graph, device.target, options)
+        self.schedule = _with_collector_paused(lambda: compile_graph(graph, device.target, options))
         self.stored = frozenset(self.schedule.homes)
         self.inputs = 1 + max((node.argument(int) for node in graph.nodes if node.op is Op.INPUT), default=-1)
         kernels = [call.kernel for call in self.schedule.calls]

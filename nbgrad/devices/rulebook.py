@@ -6,11 +6,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from typing import Protocol
+from collections.abc import Hashable
+from typing import Any, Protocol
 
 from nbgrad.compile.rules.user import UserRule
+from nbgrad.devices.blocks import Block
 
 
 class Entry(Protocol):
@@ -23,9 +23,8 @@ class Entry(Protocol):
 
 
 class _Blocks(threading.local):
-    def __init__(self) -> None:
-        self.entries: list[Entry] = []
-        self.are_set_aside = False
+    entries: tuple[Entry, ...] = ()
+    are_set_aside = False
 
 
 session: dict[Hashable, Entry] = {}
@@ -41,11 +40,8 @@ def in_force() -> list[Entry]:
     return [*inner, *(entry for key, entry in session.copy().items() if key not in hidden)]
 
 
-@contextmanager
-def set_aside() -> Iterator[None]:
+class set_aside(Block):
     """This thread has none of them inside the block."""
-    before, blocks.are_set_aside = blocks.are_set_aside, True
-    try:
-        yield
-    finally:
-        blocks.are_set_aside = before
+
+    def _changes(self) -> tuple[_Blocks, dict[str, Any]]:
+        return blocks, {"are_set_aside": True}

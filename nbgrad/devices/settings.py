@@ -10,11 +10,12 @@ from collections.abc import Callable, Mapping
 from contextlib import ContextDecorator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any
 
 from nbgrad.compile.rules.user import UserRule
 from nbgrad.compile.target import Options
 from nbgrad.devices import device, rulebook
+from nbgrad.devices.blocks import Block
 from nbgrad.devices.cpu.host import usable_cores
 from nbgrad.devices.registry import canonical_name, default_name, open_device, usable_name
 
@@ -69,8 +70,7 @@ def _changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
 
 
 class _Overrides(threading.local):
-    def __init__(self) -> None:
-        self.stack: list[Settings] = []
+    settings: Settings | None = None  # inside a `Context`
 
 
 _overrides = _Overrides()
@@ -93,8 +93,8 @@ def _with_rules(settings: Settings, rules: tuple[UserRule, ...]) -> Settings:
 def _chosen() -> Settings:
     """The environment is read on first use, so that a bad value cannot break the import."""
     global _defaults
-    if stack := _overrides.stack:
-        return stack[-1]
+    if (settings := _overrides.settings) is not None:
+        return settings
     if _defaults is None:
         given = {name: os.environ[name] for name in _SETTERS if os.environ.get(name, "").strip()}
         try:
@@ -108,13 +108,13 @@ def change(**changes: Any) -> None:
     """Change settings until the innermost `Context` ends or, outside any, for the whole process."""
     global _defaults
     settings = _changed(_chosen(), changes)
-    if _overrides.stack:
-        _overrides.stack[-1] = settings
+    if _overrides.settings is not None:
+        _overrides.settings = settings
     else:
         _defaults = settings
 
 
-class Context(ContextDecorator):
+class Context(Block, ContextDecorator):
     """Changes settings for a `with` block or a decorated function.
 
     `DEV` names the default device, `BEAM=2` searches for each kernel's opts,
@@ -130,17 +130,14 @@ class Context(ContextDecorator):
 
     def __init__(self, **changes: Any) -> None:
         _changed(Settings(threads=1), changes)  # a bad setting is reported where it is written
-        self._changes = changes
+        super().__init__()
+        self._given = changes
 
     def _settings(self) -> Settings:
-        return _changed(_chosen(), self._changes)
+        return _changed(_chosen(), self._given)
 
-    def __enter__(self) -> Self:
-        _overrides.stack.append(self._settings())
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        _overrides.stack.pop()
+    def _changes(self) -> tuple[_Overrides, dict[str, Any]]:
+        return _overrides, {"settings": self._settings()}
 
 
 class GuestContext(Context):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nbgrad.compile.ir.dtype import DType
-from nbgrad.devices.disk import FileBuffer, MappedFile
+from nbgrad.devices.disk import FileBuffer, OpenFile
 from nbgrad.tensor import Tensor
 from nbgrad.tensor.tensor import handle
 from nbgrad.tensor.value import stored
@@ -18,11 +18,17 @@ FileName = str | os.PathLike[str]
 
 def may_name(source: Path, path: Path) -> bool:
     """Whether a path leads into the folder of the file that names it. If that file is a link, as in Hugging Face's
-    cache, the path may also be a link into the same folder as that one."""
+    cache, the path may also be a link into the same folder as that one, or into the store that the cache shares."""
     target = path.resolve()
-    return target.is_relative_to(source.parent.resolve()) or target.parent == source.resolve().parent
+    if target.is_relative_to(source.parent.resolve()) or target.parent == source.resolve().parent:
+        return True
+    # A snapshot's links lead to CACHE/models--…/blobs/, and those there may lead on to CACHE/blobs/xx/.
+    blobs = (source.parent / source.readlink()).parent.resolve() if source.is_symlink() else None
+    if blobs is None or blobs.name != "blobs":
+        return False
+    return target.parent == blobs or target.parent.parent == (blobs.parent.parent / "blobs").resolve()
 
 
-def tensor_in(file: MappedFile, start: int, dtype: DType, shape: Sequence[int]) -> Tensor:
+def tensor_in(file: OpenFile, start: int, dtype: DType, shape: Sequence[int]) -> Tensor:
     """The tensor whose elements lie in a file, row-major, from the byte at `start` on."""
     return handle(stored(FileBuffer(file, start, math.prod(shape) * dtype.itemsize), dtype, tuple(shape), "DISK"))

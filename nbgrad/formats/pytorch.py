@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import pickle
 import re
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from nbgrad.formats.mapped import FileName
+from nbgrad.formats.pickled import ALLOWED, NAMESPACES, PickledArray
 from nbgrad.tensor import Tensor
 from nbgrad.tensor.dtypes import dtype_named
 from nbgrad.tensor.host import is_from_pytorch
@@ -17,6 +19,10 @@ __all__ = ["torch_load"]
 #: Views of one storage each become a copy. Together they may be this many times the file's size, and this much more.
 _MOST_GROWTH, _SPARE_BYTES = 16, 64 << 20
 _MOST_DEPTH = 100
+
+
+class _Refused(Exception):
+    """A file is whole, and of a kind that cannot be read."""
 
 
 def torch_load(fn: FileName) -> Any:
@@ -44,20 +50,53 @@ def torch_load(fn: FileName) -> Any:
 def _unpickled(path: Path, room: int) -> Any:
     import torch  # only now, since nothing else in `nn` needs it
 
+    if torch.torch_version.TorchVersion(torch.__version__) < "2.6":
+        raise RuntimeError(
+            f"torch_load needs PyTorch 2.6 or later, and this is {torch.__version__}, whose weights-only loader can be "
+            "made to run a file's code (CVE-2025-32434). Upgrade it, or use a safetensors file."
+        )
     with path.open("rb") as file:
         try:
-            if zipfile.is_zipfile(file):
-                with zipfile.ZipFile(file) as archive:
-                    if (claimed := sum(member.file_size for member in archive.infolist())) > room:
-                        raise ValueError(f"it claims to unpack to {claimed} bytes")
+            if refusal := _refusal(file, room):
+                raise _Refused(refusal)
             file.seek(0)
-            return torch.load(file, map_location="cpu", weights_only=True)
+            # Leaving the block takes its names away, so those that the user has allowed are not among them.
+            already = torch.serialization.get_safe_globals()
+            with torch.serialization.safe_globals([entry for entry in ALLOWED if entry not in already]):
+                return torch.load(file, map_location="cpu", weights_only=True)
+        except _Refused as refused:
+            raise ValueError(f"{path} {refused}") from None
         except Exception as error:  # a damaged pickle may raise anything
             if forbidden := re.search(r"GLOBAL (\S+)", str(error)):
                 raise ValueError(f"{path} is not only weights: loading it would call {forbidden[1]}") from None
             # PyTorch's own text goes on to advise a load that would run the file's code.
             cause = re.split(r"\n|\. ", str(error.__context__ or error).strip())[0] or type(error).__name__
             raise ValueError(f"{path} is cut short, damaged or not a PyTorch checkpoint: {cause}") from None
+
+
+def _refusal(file: BinaryIO, room: int) -> str | None:
+    """Why a whole file cannot be read. It raises for one that is damaged."""
+    start = file.read(2)
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+            if (claimed := sum(member.file_size for member in archive.infolist())) > room:
+                raise ValueError(f"it claims to unpack to {claimed} bytes")
+            if "constants.pkl" in members:
+                return "is a TorchScript program, and no checkpoint: save its state_dict(), or export it to ONNX"
+            for name, member in members.items():
+                if member.CRC:  # PyTorch can be told to leave it 0, and never checks it
+                    with archive.open(member) as contents:  # which raises at its end, if that differs
+                        first = contents.read(2)
+                        while contents.read(1 << 20):
+                            pass
+                    start = first if name == "data.pkl" else start
+    if start[:1] == pickle.PROTO and start[1:] > b"\x03":
+        return (
+            f"was saved with pickle protocol {start[1]}, which PyTorch's weights-only loader cannot read: "
+            "save it again with the default pickle_protocol, 2"
+        )
+    return None
 
 
 def _check(tensor: Any, name: str) -> Any:
@@ -80,6 +119,11 @@ def _rebuilt(thing: Any, done: dict[int, Any], convert: Any, name: str, depth: i
     if id(thing) not in done:
         if is_from_pytorch(thing):
             done[id(thing)] = convert(thing, name or "a tensor")
+        elif isinstance(thing, PickledArray):
+            done[id(thing)] = thing.values
+        elif isinstance(thing, NAMESPACES):
+            done[id(thing)] = rebuilt = type(thing)()
+            vars(rebuilt).update({key: _rebuilt(x, done, convert, key, depth + 1) for key, x in vars(thing).items()})
         elif isinstance(thing, dict):
             done[id(thing)] = {key: _rebuilt(x, done, convert, str(key), depth + 1) for key, x in thing.items()}
         elif type(thing) in (list, tuple):

@@ -13,7 +13,7 @@ import safetensors
 import safetensors.numpy
 
 from nbgrad.compile.ir.dtype import DType
-from nbgrad.devices.disk import MappedFile
+from nbgrad.devices.disk import OpenFile
 from nbgrad.formats.atomic import replacing
 from nbgrad.formats.mapped import FileName, tensor_in
 from nbgrad.tensor import Tensor, dtypes
@@ -108,7 +108,7 @@ def safe_load(fn: FileName | Tensor) -> dict[str, Tensor]:
     path, tensors = Path(fn).expanduser(), {}
     with path.open("rb") as file:  # the library's own readers would copy
         _, data_start, header = _contents(path, file)
-        mapped = MappedFile(file)
+        mapped = OpenFile(file)
     for name in sorted(header.keys() - {_METADATA}):
         dtype, start = _dtype_of(name, header[name], path), data_start + header[name]["data_offsets"][0]
         if dtype is dtypes.bool:  # any byte but 0 is true

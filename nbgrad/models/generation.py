@@ -11,6 +11,7 @@ from itertools import islice, takewhile
 from typing import Any, overload
 
 from nbgrad.models.attention import Cache
+from nbgrad.models.constraints import Constraints
 from nbgrad.models.pretrained import Pretrained
 from nbgrad.models.sampling import Sampler
 from nbgrad.nn.state import get_parameters
@@ -39,19 +40,28 @@ class Decoder:
         return self(token, caches, start)[0, 0]
 
     def continuation(
-        self, prompt: Sequence[int], caches: Any, room: int, sampler: Sampler, biases: Iterator[Tensor] | None = None
+        self,
+        prompt: Sequence[int],
+        caches: Any,
+        room: int,
+        sampler: Sampler,
+        biases: Iterator[Tensor] | None = None,
+        constraints: Constraints | None = None,
     ) -> Iterator[int]:
         """The tokens after a prompt, until there are `room` in all. `biases` has what to add to each one's logits."""
         device = get_parameters(self)[0].device
         position, count = Variable("position", 0, room - 1), Variable("count", 1, _STRETCH)
-        *earlier, token = prompt
+        *earlier, token = tokens = list(prompt)
         for start in range(0, len(earlier), _STRETCH):
             stretch = earlier[start : start + _STRETCH]
             padded = Tensor([stretch + [0] * (_STRETCH - len(stretch))], device, "int32")
             self._read(padded, caches, position.bind(start), count.bind(len(stretch)))
         for start in range(len(earlier), room - 1):
             logits = self._step(Tensor([[token]], device, "int32"), caches, position.bind(start))
+            if constraints:
+                logits = constraints(logits, tokens, len(prompt))
             token = _choose(sampler, logits, next(biases) if biases else None).item()
+            tokens.append(token)
             yield token
 
 
@@ -97,26 +107,29 @@ class LanguageModel(Decoder, Pretrained):
         *,
         temperature: float = 0.0,
         top_k: int | None = None,
-        top_p: float = 1.0,
+        top_p: float | None = None,
         stop_tokens: int | Sequence[int] | None = None,
+        **settings: Any,
     ) -> Iterator[str] | Iterator[int]:
         """What follows a prompt, as it is made: pieces of text after text, or token ids after token ids.
 
         It is greedy unless it has a `temperature`. It ends before any of `stop_tokens`, which by default are the
-        checkpoint's ends of text, and when the model's context is full.
+        checkpoint's ends of text, and when the model's context is full. The checkpoint's `top_k`, `top_p`, penalties
+        and forbidden tokens are followed, unless `settings` gives others by the names of generation_config.json.
 
         >>> from nbgrad.models import GPT2, GPT2Config
         >>> model = GPT2(GPT2Config(vocab_size=50, n_embd=16, n_head=2, n_layer=1))
         >>> len(list(model.generate([7], 5)))
         5
         """
-        sampler, stops = Sampler(temperature, top_k, top_p), self._stops(stop_tokens)
+        stops = self._stops(stop_tokens)
+        sampler, constraints = self._decoding(stops, temperature=temperature, top_k=top_k, top_p=top_p, **settings)
         given = self._encoded([prompt])[0] if isinstance(prompt, str) else prompt
         ids = prompt_ids(given, self.config.vocab_size, self.context)
         if operator.index(max_new_tokens) < 0:
             raise ValueError(f"max_new_tokens cannot be {max_new_tokens}")
         room = min(max(_SMALLEST_CACHE, 1 << (len(ids) + max_new_tokens - 1).bit_length()), self.context)
-        endless = self.continuation(ids, self.new_caches(room), room, sampler)
+        endless = self.continuation(ids, self.new_caches(room), room, sampler, None, constraints)
         tokens = takewhile(lambda token: token not in stops, islice(endless, max_new_tokens))
         return self._as_text(ids, tokens) if isinstance(prompt, str) else tokens
 

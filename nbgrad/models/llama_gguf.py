@@ -36,6 +36,12 @@ _OTHER_SETTINGS = {
     "llama.attention.key_length": "head_dim",
     "llama.rope.freq_base": "rope_theta",
 }
+_SAMPLING = {
+    "general.sampling.top_k": "top_k",
+    "general.sampling.top_p": "top_p",
+    "general.sampling.min_p": "min_p",
+    "general.sampling.penalty_repeat": "repetition_penalty",
+}
 _NAMES = {
     "token_embd": "embed_tokens",
     "blk": "layers",
@@ -68,8 +74,8 @@ def llama_from_gguf(kind: type[Model], path: Path, dtype: DTypeLike | None) -> M
         _fill(model, weights, dtype)
         if metadata.get("tokenizer.ggml.model") == "gpt2" and metadata.get("tokenizer.ggml.pre") in ("gpt-2", "smollm"):
             model.tokenizer = _tokenizer(metadata)
-    ends = [metadata[key] for name in ("eos", "eot") if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
-    model.settings = {"eos_token_id": ends}
+    ends = [metadata[key] for name in ("eos", "eot", "eom") if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
+    model.settings = {"eos_token_id": ends} | {own: metadata[key] for key, own in _SAMPLING.items() if key in metadata}
     return model
 
 

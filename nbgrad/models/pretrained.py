@@ -16,8 +16,11 @@ import numpy as np
 
 from nbgrad.formats.mapped import FileName
 from nbgrad.models.checkpoint import find_folder, plain, read_settings, read_tokenizer, read_weights
+from nbgrad.models.constraints import Constraints
+from nbgrad.models.sampling import Sampler
 from nbgrad.nn.state import get_parameters, get_state_dict, load_state_dict
 from nbgrad.tensor import Tensor
+from nbgrad.tensor.atomic import atomically
 from nbgrad.tensor.dtypes import DTypeLike, to_dtype
 
 if TYPE_CHECKING:
@@ -114,8 +117,7 @@ class Pretrained:
         targets = {name: stand_ins.setdefault(id(tensor), tensor.zeros_like()) for name, tensor in own.items()}
         load_state_dict(targets, weights, verbose=False)
         with Tensor.no_grad():
-            for name, tensor in own.items():
-                tensor.replace(targets[name])
+            atomically(lambda: [tensor.replace(targets[name]) for name, tensor in own.items()])
 
     def _renamed(self, checkpoint: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A checkpoint under the attributes' names. Entries that are for one tensor of the model must agree."""
@@ -153,6 +155,21 @@ class Pretrained:
     def _encoded(self, texts: Iterable[str]) -> list[list[int]]:
         """Each text's ids, without the padding that an assigned tokenizer may add."""
         return [list(compress(text.ids, text.attention_mask)) for text in self.tokenizer.encode_batch(list(texts))]
+
+    def _decoding(
+        self,
+        stops: set[int],
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        **overrides: Any,
+    ) -> tuple[Sampler, Constraints]:
+        """How to choose each token: as the caller says or, where it is silent, as the checkpoint does."""
+        if temperature:
+            top_k = (self.settings.get("top_k") or None) if top_k is None else top_k
+            top_p = self.settings.get("top_p") if top_p is None else top_p
+        sampler = Sampler(temperature, top_k, 1.0 if top_p is None else top_p)
+        return sampler, Constraints(self.settings, overrides, stops, is_sampling=temperature > 0)
 
     def _stops(self, tokens: int | Iterable[int] | None = None) -> set[int]:
         """The ids that end a text: these, or else the checkpoint's."""

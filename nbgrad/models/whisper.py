@@ -12,6 +12,7 @@ import numpy as np
 
 from nbgrad.models.attention import Cache, attend, attend_backwards, check_heads, in_heads, positions_of
 from nbgrad.models.audio import HOP, log_mel
+from nbgrad.models.constraints import Constraints
 from nbgrad.models.generation import Decoder, prompt_ids
 from nbgrad.models.pretrained import Config, Pretrained
 from nbgrad.models.sampling import Sampler
@@ -169,18 +170,18 @@ class Whisper(Pretrained):
             raise ValueError(f"generate takes the features of one sound, not of {features.shape[0]}")
         with Tensor.no_grad():
             memories = self.decoder.memories(self.encoder(features))
-        return islice(self._speak(memories, ids, Sampler(**sampling)), max_new_tokens)
+        return islice(self._speak(memories, ids, *self._decoding(self._stops(), **sampling)), max_new_tokens)
 
     def transcribe(self, samples: Any, language: str | None = None, task: str = "transcribe", **sampling: Any) -> str:
         """The words in a sound: floats from -1 to 1, one channel, at 16 kHz. Each 30 s is heard by itself.
 
         `language` is a code such as "en", and is detected if it is None. `task` may be "translate", into English.
         """
-        samples, sampler, tokens = self._sound(samples), Sampler(**sampling), list[int]()
+        samples, decoding, tokens = self._sound(samples), self._decoding(self._stops(), **sampling), list[int]()
         for start in range(0, len(samples), self.window):
             with Tensor.no_grad():
                 memories = self.decoder.memories(self.encoder(self.features(samples[start : start + self.window])))
-            tokens += self._speak(memories, self._prompt(memories, language, task), sampler)
+            tokens += self._speak(memories, self._prompt(memories, language, task), *decoding)
         return str(self.tokenizer.decode(tokens)).strip()
 
     def _prompt(self, memories: list[Memory], language: str | None, task: str) -> list[int]:
@@ -199,10 +200,10 @@ class Whisper(Pretrained):
         likeliest = next(self.decoder.continuation([first], memories, self.decoder.context, Sampler(), others))
         return [first, likeliest, task_token, last]
 
-    def _speak(self, memories: list[Memory], prompt: Sequence[int], sampler: Sampler) -> Iterator[int]:
-        never, not_first = (self.settings.get(name) or [] for name in ("suppress_tokens", "begin_suppress_tokens"))
-        biases = chain([self._forbidding([*never, *not_first])], repeat(self._forbidding(never)))
-        tokens = self.decoder.continuation(prompt, memories, self.decoder.context, sampler, biases)
+    def _speak(
+        self, memories: list[Memory], prompt: Sequence[int], sampler: Sampler, constraints: Constraints
+    ) -> Iterator[int]:
+        tokens = self.decoder.continuation(prompt, memories, self.decoder.context, sampler, None, constraints)
         stops = self._stops()
         return takewhile(lambda token: token not in stops, tokens)
 

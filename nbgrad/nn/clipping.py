@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 
 from nbgrad.tensor import Tensor
+from nbgrad.tensor.atomic import atomically
 from nbgrad.tensor.promotion import widened
 
 
@@ -35,8 +36,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
         else:
             norm = Tensor.stack([(size**power).sum() for size in sizes]).sum() ** (1 / power)
         factor = (max_norm / (norm + 1e-6)).minimum(1)
-        for gradient in gradients:
-            gradient.assign(widened(gradient) * factor)
+        atomically(lambda: [gradient.assign(widened(gradient) * factor) for gradient in gradients])
     return norm
 
 
@@ -52,5 +52,4 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -
     if not clip_value >= 0:
         raise ValueError(f"clip_value must be at least 0, not {clip_value}")
     with Tensor.no_grad():
-        for gradient in _gradients(parameters):
-            gradient.assign(gradient.clamp(-clip_value, clip_value))
+        atomically(lambda: [x.assign(x.clamp(-clip_value, clip_value)) for x in _gradients(parameters)])

@@ -1,6 +1,7 @@
 """Learning rates that change as training goes, under PyTorch's names.
 
-Each is a formula of a step count that is itself a tensor, so `step()` works inside a jitted function or outside.
+Each is a formula of a step count that is itself a tensor, so `step()` works inside a jitted function or outside. As in
+PyTorch, a step scales the rate that it finds, so schedulers multiply, and a rate that is set by hand is followed.
 """
 
 from __future__ import annotations
@@ -8,11 +9,13 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from nbgrad.nn.optim import Optimizer, OptimizerGroup
+from nbgrad.nn.optim import LAMB, LARS
+from nbgrad.nn.optimizer import Optimizer, OptimizerGroup, Scheduled
 from nbgrad.nn.state import Version
 from nbgrad.tensor import Tensor, dtypes
+from nbgrad.tensor.atomic import atomically
 
 __all__ = ["CosineAnnealingLR", "LRScheduler", "LinearLR", "OneCycleLR", "SequentialLR", "StepLR"]
 
@@ -28,6 +31,15 @@ def _cosine(start: Tensor | float, end: Tensor | float, progress: Tensor) -> Ten
     return start * ((1 - progress) * (math.pi / 2)).sin().square() + end * (progress * (math.pi / 2)).sin().square()
 
 
+def _rescaled(lr: Tensor, before: Tensor, after: Tensor, floor: float = 0.0) -> Tensor:
+    """`lr`, once a formula has gone from `before` to `after`. What is scaled is the height above `floor`.
+
+    A rate that nothing else has changed gets the formula's own value, so that rounding errors do not add up.
+    """
+    scaled = (before == floor).where(lr + (after - before), floor + (lr - floor) * ((after - floor) / (before - floor)))
+    return (lr == before).where(after, scaled)
+
+
 class LRScheduler(ABC):
     """Sets an optimiser's `lr` now, and again at each `step()`. A subclass gives the formula, as `rate`."""
 
@@ -38,7 +50,7 @@ class LRScheduler(ABC):
         for member in self._members():
             if member.initial_lr is None:
                 member.initial_lr = member.lr.clone().requires_grad_(False)
-        self._write()
+        self._write(self._first_rate)
 
     def _members(self) -> list[Optimizer]:
         return self.optimizer.optimizers if isinstance(self.optimizer, OptimizerGroup) else [self.optimizer]
@@ -49,14 +61,34 @@ class LRScheduler(ABC):
 
     def step(self) -> None:
         """Move on by one step, or by one epoch if that is when this is called."""
-        self.steps += 1
-        self._write()
+        self._write(lambda lr, initial: self._next_rate(self.steps, lr, initial), advance=1)
 
-    def _write(self) -> None:
-        rates = []
-        for member in self._members():
-            assert member.initial_lr is not None
-            rates.append(member.lr.assign(self.rate(self.steps, member.initial_lr)))
+    def _first_rate(self, lr: Tensor, initial: Tensor) -> Tensor:
+        return _rescaled(lr, initial, self.rate(self.steps, initial))
+
+    def _next_rate(self, steps: Tensor, lr: Tensor, initial: Tensor) -> Tensor:
+        """The rate after `steps`, where it was `lr` one step before."""
+        return _rescaled(lr, self.rate(steps - 1, initial), self.rate(steps, initial))
+
+    def _momentum_at(self, steps: Tensor) -> Tensor | None:
+        return None
+
+    def _momentum(self) -> Tensor:
+        momentum = self._momentum_at(self.steps)
+        assert momentum is not None
+        return momentum
+
+    def _write(self, new_rate: Callable[[Tensor, Tensor], Tensor], advance: int = 0) -> None:
+        def write() -> list[Tensor]:
+            self.steps += advance
+            return [member.lr.assign(new_rate(member.lr, member.initial_lr)) for member in self._members()]  # type: ignore[arg-type]
+
+        rates = atomically(write)
+        if self._momentum_at(self.steps) is not None:
+            for member in self._members():
+                name = "momentum" if isinstance(member, LARS) else "b1"
+                if getattr(getattr(member, name), "formula", None) != self._momentum:
+                    setattr(member, name, Scheduled(self._momentum))
         self.steps.realize(*rates)
 
 
@@ -106,6 +138,9 @@ class StepLR(LRScheduler):
     def rate(self, steps: Tensor, initial: Tensor) -> Tensor:
         return initial * self.gamma ** (steps // self.step_size).cast(initial.dtype)
 
+    def _next_rate(self, steps: Tensor, lr: Tensor, initial: Tensor) -> Tensor:
+        return (steps % self.step_size == 0).where(lr * self.gamma, lr)
+
 
 class CosineAnnealingLR(LRScheduler):
     """The rate falls to `eta_min` in `T_max` steps, along half a cosine. As in PyTorch, it then rises again.
@@ -125,11 +160,17 @@ class CosineAnnealingLR(LRScheduler):
     def rate(self, steps: Tensor, initial: Tensor) -> Tensor:
         return _cosine(initial, self.eta_min, steps.cast(initial.dtype) / self.T_max)
 
+    def _next_rate(self, steps: Tensor, lr: Tensor, initial: Tensor) -> Tensor:
+        before, after = self.rate(steps - 1, initial), self.rate(steps, initial)
+        was_lowest = (steps - 1 - self.T_max) % (2 * self.T_max) == 0
+        return was_lowest.where(after + (lr - before), _rescaled(lr, before, after, self.eta_min))
+
 
 class OneCycleLR(LRScheduler):
     """The rate rises from `max_lr` / `div_factor` to `max_lr` over `pct_start` of the steps, then falls.
 
-    It ends `final_div_factor` times lower than it began, and stays there. Momentum is left alone.
+    It ends `final_div_factor` times lower than it began, and stays there. It sets the rate, whatever that was. With
+    `cycle_momentum`, the momentum, or Adam's `b1`, goes from `max_momentum` to `base_momentum` and back meanwhile.
 
     >>> from nbgrad.nn.optim import SGD
     >>> optimizer = SGD([Tensor([1.0])])
@@ -137,6 +178,8 @@ class OneCycleLR(LRScheduler):
     >>> round(optimizer.lr.item(), 4)
     8.0
     """
+
+    momenta: tuple[float, float, float] | None = None
 
     def __init__(
         self,
@@ -146,6 +189,9 @@ class OneCycleLR(LRScheduler):
         *,
         pct_start: float = 0.3,
         anneal_strategy: str = "cos",
+        cycle_momentum: bool = True,
+        base_momentum: float = 0.85,
+        max_momentum: float = 0.95,
         div_factor: float = 25.0,
         final_div_factor: float = 1e4,
     ) -> None:
@@ -157,6 +203,13 @@ class OneCycleLR(LRScheduler):
         if self.anneal_strategy not in ("cos", "linear"):
             raise ValueError(f'anneal_strategy must be "cos" or "linear", not {anneal_strategy!r}')
         self.rates = max_lr / div_factor, max_lr, max_lr / div_factor / final_div_factor
+        if cycle_momentum:
+            members = optimizer.optimizers if isinstance(optimizer, OptimizerGroup) else [optimizer]
+            if not all(isinstance(member, LARS | LAMB) for member in members):
+                raise ValueError("this optimiser has no momentum to cycle: pass cycle_momentum=False")
+            if not (0 <= base_momentum < 1 and 0 <= max_momentum < 1):
+                raise ValueError(f"a momentum is at least 0 and less than 1, not {base_momentum} and {max_momentum}")
+            self.momenta = max_momentum, base_momentum, max_momentum
         self.peak, self.last = pct_start * total_steps - 1, total_steps - 1
         super().__init__(optimizer)
 
@@ -166,10 +219,22 @@ class OneCycleLR(LRScheduler):
             return _cosine(start, end, progress)
         return start * (1 - progress) + end * progress
 
+    def _cycle(self, values: tuple[float, float, float], steps: Tensor) -> Tensor:
+        (first, middle, final), steps = values, steps.cast(self._members()[0].lr.dtype)
+        second_half = self._between(middle, final, steps - self.peak, self.last - self.peak)
+        return (steps <= self.peak).where(self._between(first, middle, steps, self.peak), second_half)
+
     def rate(self, steps: Tensor, initial: Tensor) -> Tensor:
-        (first, highest, final), steps = self.rates, steps.cast(initial.dtype)
-        falling = self._between(highest, final, steps - self.peak, self.last - self.peak)
-        return (steps <= self.peak).where(self._between(first, highest, steps, self.peak), falling)
+        return self._cycle(self.rates, steps)
+
+    def _first_rate(self, lr: Tensor, initial: Tensor) -> Tensor:
+        return self.rate(self.steps, initial)
+
+    def _next_rate(self, steps: Tensor, lr: Tensor, initial: Tensor) -> Tensor:
+        return self.rate(steps, initial)
+
+    def _momentum_at(self, steps: Tensor) -> Tensor | None:
+        return None if self.momenta is None else self._cycle(self.momenta, steps)
 
 
 class SequentialLR(LRScheduler):
@@ -190,11 +255,36 @@ class SequentialLR(LRScheduler):
             raise ValueError(f"{len(schedulers)} schedulers need one milestone fewer, in order, not {milestones}")
         if any(scheduler.optimizer is not optimizer for scheduler in schedulers):
             raise ValueError("the schedulers must all be for the same optimiser")
+        # Their methods, since the schedulers themselves would bring step counts that are not used into a checkpoint.
         self._formulas, self.milestones = [scheduler.rate for scheduler in schedulers], list(milestones)
         super().__init__(optimizer)
 
+    def _parts(self) -> list[tuple[int, LRScheduler]]:
+        """Each scheduler, after the step at which it begins."""
+        schedulers = [formula.__self__ for formula in self._formulas]  # type: ignore[attr-defined]
+        return list(zip([0, *self.milestones], schedulers, strict=True))
+
     def rate(self, steps: Tensor, initial: Tensor) -> Tensor:
-        rate = self._formulas[0](steps, initial)
-        for start, formula in zip(self.milestones, self._formulas[1:], strict=True):
-            rate = (steps >= start).where(formula(steps - start, initial), rate)
+        (_, first), *others = self._parts()
+        rate = first.rate(steps, initial)
+        for start, part in others:
+            rate = (steps >= start).where(part.rate(steps - start, initial), rate)
         return rate
+
+    def _first_rate(self, lr: Tensor, initial: Tensor) -> Tensor:
+        return self.rate(self.steps, initial)  # each part has scaled it, as it was made
+
+    def _next_rate(self, steps: Tensor, lr: Tensor, initial: Tensor) -> Tensor:
+        rate = lr
+        for start, part in self._parts():
+            own = (steps == start).where(part.rate(steps - start, initial), part._next_rate(steps - start, lr, initial))
+            rate = (steps >= start).where(own, rate)
+        return rate
+
+    def _momentum_at(self, steps: Tensor) -> Tensor | None:
+        """A part that cycles it holds it at its first value until it begins, and at its last once it has ended."""
+        momentum = None
+        for (start, part), stop in zip(self._parts(), [*self.milestones, 2**31 - 1], strict=True):
+            if (own := part._momentum_at((steps.minimum(stop - 1) - start).maximum(0))) is not None:
+                momentum = own if momentum is None else (steps >= start).where(own, momentum)
+        return momentum

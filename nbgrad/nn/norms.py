@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from nbgrad.nn.layers import shows_weights
 from nbgrad.tensor import Tensor, dtypes
 from nbgrad.tensor.arguments import aliases
+from nbgrad.tensor.atomic import atomically
 from nbgrad.tensor.primitives import with_gradient
 from nbgrad.tensor.promotion import narrowed, widened
 
@@ -84,7 +85,7 @@ class BatchNorm:
         centred = x - mean
         variance = (centred * centred).mean(axes, keepdim=True)
         if self.track_running_stats and count:
-            self._track(mean.detach().flatten(), variance.detach().flatten() * count / (count - 1))
+            atomically(lambda: self._track(mean.detach().flatten(), variance.detach().flatten() * count / (count - 1)))
 
         def rule(g: Tensor, *tensors: Tensor) -> list[Tensor | None]:
             _, x, y, scale, weight, _ = tensors

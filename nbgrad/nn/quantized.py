@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import MutableMapping, MutableSequence
+from functools import partial
 from typing import Any
 
 from nbgrad.formats.blocks import Blocks
 from nbgrad.nn.layers import Embedding, Linear
 from nbgrad.nn.state import Version, members
 from nbgrad.tensor import Tensor
+from nbgrad.tensor.atomic import atomically, on_failure
 
 #: This many rows are interleaved byte by byte. A vector's lanes then hold the same field of neighbouring rows, so every
 #: kind of block, its scales too, is decoded by whole vectors from consecutive addresses.
@@ -87,11 +90,14 @@ def quantize(model: Any, kind: str) -> Any:
         raise TypeError("cannot replace a Linear in a tuple: keep the layers in a list")
     layers = {id(layer): layer for _, _, layer in places}
     quantized = {key: QuantizedLinear(Blocks.of(layer.weight, kind), layer.bias) for key, layer in layers.items()}
-    for owner, name, layer in places:
-        if isinstance(owner, MutableMapping | MutableSequence):
-            owner[name] = quantized[id(layer)]
-        else:
-            setattr(owner, name, quantized[id(layer)])
+
+    def replace_all() -> None:
+        for owner, name, layer in places:
+            put: Any = operator.setitem if isinstance(owner, MutableMapping | MutableSequence) else setattr
+            on_failure(partial(put, owner, name, layer))
+            put(owner, name, quantized[id(layer)])
+
+    atomically(replace_all)
     return root[0]
 
 

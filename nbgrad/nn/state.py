@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 import warnings
 from collections import deque
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from types import MemberDescriptorType, ModuleType
 
 from nbgrad.formats.gguf import gguf_load
 from nbgrad.formats.pytorch import torch_load
 from nbgrad.formats.safetensors import safe_load, safe_load_metadata, safe_save
 from nbgrad.tensor import Tensor
+from nbgrad.tensor.atomic import atomically
 from nbgrad.tensor.mode import mode
 
 __all__ = [
@@ -38,8 +39,21 @@ class Version(Tensor):
         return Version, (self.item(), self.device)
 
 
+class LaterState(Tensor):
+    """State that its owner added after it was made. A checkpoint from before then lacks it, and starts it at zero."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return LaterState, (Tensor(self),)
+
+
+class Unsaved(list[Tensor]):
+    """Tensors that an object keeps for its own use, and that are no part of its state."""
+
+
 def members(obj: object) -> Iterable[tuple[object, object]]:
     """What an object holds directly, by name."""
+    if isinstance(obj, Unsaved):
+        return ()
     if isinstance(obj, Mapping):
         return obj.items()
     if isinstance(obj, list | tuple | deque):
@@ -102,8 +116,9 @@ def load_state_dict(
 ) -> list[Tensor]:
     """Write values into a model's tensors, which keep their dtype and device, and return those tensors.
 
-    With `strict`, a name that `state_dict` lacks is an error and one that the model lacks is a warning. After an error
-    the model is unchanged. `consume` removes what was loaded from `state_dict`; `verbose` reports on standard error.
+    With `strict`, a name that `state_dict` lacks is an error, as are two values for one tied weight, and a name that
+    the model lacks is a warning. After an error or Ctrl-C the model is all old or all new.
+    `consume` removes what was loaded from `state_dict`; `verbose` reports on standard error.
 
     >>> model = {"w": Tensor.zeros(2)}
     >>> _ = load_state_dict(model, {"w": Tensor([1, 2])}, verbose=False)
@@ -113,28 +128,34 @@ def load_state_dict(
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"load_state_dict takes a dict of tensors, not {type(state_dict).__name__}: see safe_load")
     targets = get_state_dict(model)
-    names = [name for name in targets if name in state_dict]
+    has_optimizer = any(isinstance(target, Version) and name in state_dict for name, target in targets.items())
+    later = {name: x.zeros_like() for name, x in targets.items() if has_optimizer and isinstance(x, LaterState)}
+    given = {**later, **state_dict}
+    names = [name for name in targets if name in given]
     for name in names:
         if isinstance(targets[name], Version) and mode.trace is None:  # a trace cannot read values
-            _check_version(name, _fitted(name, state_dict[name], targets[name]).item(), targets[name].item())
+            _check_version(name, _fitted(name, given[name], targets[name]).item(), targets[name].item())
     loaded = {id(targets[name]): targets[name] for name in names}
     missing = [name for name, target in targets.items() if id(target) not in loaded]  # a tied weight needs one name
     unused = [str(name) for name in state_dict if name not in targets]
     if strict and missing:
         hint = f". It has these, which the model lacks: {_listed(unused)}" if unused else ""
         raise RuntimeError(f"the state dict has no {_listed(missing)}{hint}")
-    sources = [_fitted(name, state_dict[name], targets[name]) for name in names]
+    sources = {name: _fitted(name, given[name], targets[name]) for name in names}
+    for source in sources.values() if realize else ():
+        source.realize()  # a file may fail to be read, and nothing must have been written by then
+    for problem in _broken_ties(targets, given, sources):
+        if strict:
+            raise RuntimeError(f"{problem}. Untie them in the model, or pass strict=False to take the first")
+        warnings.warn(f"{problem}: it gets the first's values", stacklevel=2)
     if strict and unused:
         warnings.warn(f"the model has no {_listed(unused)}, so not all was loaded", stacklevel=2)
-    for source in sources if realize else ():
-        source.realize()  # a file may fail to be read, and nothing must have been written by then
-    if realize and mode.trace is None:
-        _warn_of_broken_ties(names, targets, sources)
+    del given
     with Tensor.no_grad():
-        for name in reversed(names):
-            targets[name].assign(sources.pop())
-            if consume:
-                del state_dict[name]
+        atomically(lambda: [targets[name].assign(sources.pop(name)) for name in reversed(names)])
+    if consume:
+        for name in names:
+            state_dict.pop(name, None)
     if realize and loaded:
         Tensor.realize(*loaded.values())
     if verbose:
@@ -144,13 +165,19 @@ def load_state_dict(
     return list(loaded.values())
 
 
-def _warn_of_broken_ties(names: list[str], targets: Mapping[str, Tensor], sources: list[Tensor]) -> None:
-    firsts: dict[int, tuple[str, Tensor]] = {}
-    for name, source in zip(names, sources, strict=True):
-        first, kept = firsts.setdefault(id(targets[name]), (name, source))
-        if first != name and not ((kept == source) | (kept.isnan() & source.isnan())).all().item():
-            problem = f"{first} and {name} are one tensor in the model, but differ in the state dict"
-            warnings.warn(f"{problem}: it gets the values of {first}", stacklevel=3)
+def _broken_ties(
+    targets: Mapping[str, Tensor], given: Mapping[str, object], sources: Mapping[str, Tensor]
+) -> Iterator[str]:
+    firsts: dict[int, str] = {}
+    for name, source in sources.items():
+        first = firsts.setdefault(id(targets[name]), name)
+        if given[first] is not given[name] and not _are_equal(sources[first], source):
+            yield f"{first} and {name} are one tensor in the model, but differ in the state dict"
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    one, other = one.flatten(), other.flatten()
+    return bool(((one == other) | (one.isnan() & other.isnan())).all().item())
 
 
 def _check_version(name: str, saved: int, own: int) -> None:

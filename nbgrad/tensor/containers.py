@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -68,6 +69,19 @@ def exchange(thing: Any, replacement: Callable[[Any], Any]) -> Any:
     if all(a is b for a, b in zip(old, new, strict=True)):
         return thing
     return tuple.__new__(type(thing), new) if isinstance(thing, tuple) else _filled(thing, keys, new)
+
+
+def found_by_name(wrapper: Any) -> Any:
+    """What a decorated function's name leads to in its module."""
+    found: Any = sys.modules.get(wrapper.__module__)
+    for name in getattr(wrapper, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def saved_name(wrapper: Any) -> str | None:
+    """The name to pickle a wrapper by, if it has taken its function's: that function then cannot be pickled."""
+    return wrapper.__qualname__ if found_by_name(wrapper) is wrapper else None
 
 
 def _filled(container: Any, keys: tuple[Any, ...], items: list[Any]) -> Any:

@@ -136,6 +136,11 @@ def accumulator(dtype: DType) -> DType:
     return ir.FLOAT32 if dtype.is_float else ir.UINT32 if dtype.kind == "unsigned" else ir.INT32
 
 
+def total_dtype(dtype: DType) -> DType:
+    """The dtype of a sum or a product."""
+    return dtype if dtype.is_float or dtype is ir.UINT64 else ir.INT64
+
+
 def unsigned(itemsize: int) -> DType:
     return _INTEGERS["unsigned", itemsize]
 

@@ -6,6 +6,7 @@ it, and its values are fixed when it is recorded, whichever draw is read first.
 
 from __future__ import annotations
 
+import hashlib
 import operator
 import os
 import threading
@@ -22,7 +23,16 @@ from nbgrad.tensor.value import Value
 class Generator:
     def __init__(self) -> None:
         self.seed, self.counter = int.from_bytes(os.urandom(8)), 0
+        self.forks = 0  # since the seed was set
         self._lock = threading.Lock()
+
+    def count_fork(self) -> None:
+        self.forks += 1
+
+    def start_own_sequence(self) -> None:
+        """In a forked child, which would otherwise draw what its parent and every other child draws."""
+        digest = hashlib.blake2b(f"{self.seed} {self.counter} {self.forks}".encode(), digest_size=8).digest()
+        self.seed, self.counter, self.forks, self._lock = int.from_bytes(digest), 0, 0, threading.Lock()
 
     def take(self, count: int) -> int:
         """Reserve `count` counters, and return the first."""
@@ -38,11 +48,13 @@ class Generator:
 
 
 generator = Generator()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=generator.count_fork, after_in_child=generator.start_own_sequence)
 
 
 def manual_seed(seed: int) -> None:
     """Start the sequence again from `seed`."""
-    generator.seed, generator.counter = operator.index(seed) % 2**64, 0
+    generator.seed, generator.counter, generator.forks = operator.index(seed) % 2**64, 0, 0
     if mode.trace is not None:
         mode.trace.obstacle = "it sets the random seed"
 

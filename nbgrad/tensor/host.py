@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import sys
+from array import array as PythonArray
+from collections.abc import Sequence
+from functools import cache, reduce
 from numbers import Integral, Real
 from typing import Any
 
@@ -12,9 +15,11 @@ from numpy.typing import NDArray
 from nbgrad.compile.interpret.elementwise import convert
 from nbgrad.compile.ir.dtype import INT64, DType
 from nbgrad.devices.registry import open_device
-from nbgrad.tensor.dtypes import dtype_named, dtype_of_number, dtypes, to_dtype
+from nbgrad.tensor.dtypes import dtype_named, dtype_of_number, dtypes, promote, to_dtype
 from nbgrad.tensor.symbolic import Bound, value_of
 from nbgrad.tensor.value import Value, stored
+
+_MOST_AXES = 64
 
 
 def is_from_pytorch(data: object) -> bool:
@@ -25,13 +30,10 @@ def upload(data: Any, dtype: DType | None, device: str) -> Value:
     """A realised copy of numbers, nested sequences of them, bytes or an array."""
     if isinstance(data, bytes | bytearray):
         array = np.frombuffer(data, np.uint8 if dtype is None else dtype.numpy)
-    elif is_from_pytorch(data):  # which gives NumPy no narrow float but float16; float32 holds them all exactly
-        own = dtype_named(str(data.dtype).removeprefix("torch."))
-        array, dtype = (data.float() if own and own.is_narrow_float else data).numpy(force=True), dtype or own
-    elif hasattr(data, "__array__") or isinstance(data, memoryview):
-        array = np.asarray(data)
-    elif hasattr(data, "__dlpack__"):
-        array = np.from_dlpack(data)
+    elif _has_dtype(type(data)):
+        array = _as_array(data)
+    elif isinstance(data, list | tuple) and _holds_arrays(data):
+        array, dtype = _from_arrays(data, dtype)
     else:
         array, dtype = _from_python(data, dtype)
     dtype = dtype or to_dtype(array.dtype)
@@ -41,6 +43,52 @@ def upload(data: Any, dtype: DType | None, device: str) -> Value:
     buffer = open_device(device).allocate(array.nbytes)
     buffer.write(array)
     return stored(buffer, dtype, array.shape, device)
+
+
+@cache
+def _has_dtype(kind: type) -> bool:
+    """Whether it is some library's array, or one of NumPy's scalars."""
+    return hasattr(kind, "__array__") or hasattr(kind, "__dlpack__") or issubclass(kind, memoryview | PythonArray)
+
+
+def _as_array(data: Any) -> NDArray[Any]:
+    if is_from_pytorch(data):
+        own = dtype_named(str(data.dtype).removeprefix("torch."))
+        if own and own.is_narrow_float:  # PyTorch gives NumPy none but float16, and float32 holds them all exactly
+            return convert(data.float().numpy(force=True), own)
+        return data.numpy(force=True)  # type: ignore[no-any-return]
+    return np.from_dlpack(data) if hasattr(data, "__dlpack__") and not hasattr(data, "__array__") else np.asarray(data)
+
+
+def _holds_arrays(items: Sequence[Any]) -> bool:
+    """Whether there is an array among nested lists. Past NumPy's limit on axes, it is left to say what is wrong."""
+    level = [items]
+    for _ in range(_MOST_AXES):
+        kinds = {kind for row in level for kind in set(map(type, row))}
+        if any(map(_has_dtype, kinds)):
+            return True
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            break
+        level = list({id(x): x for row in level for x in row if isinstance(x, list | tuple)}.values())
+    return False
+
+
+def _from_arrays(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
+    """Nested lists with arrays among them. Without a `dtype`, it is the one that those promote to."""
+    found: set[DType] = set()
+
+    def converted(item: Any, depth: int) -> Any:
+        if isinstance(item, list | tuple) and depth < _MOST_AXES:
+            return [converted(part, depth + 1) for part in item]
+        if _has_dtype(type(item)):
+            found.add(own := to_dtype((array := _as_array(item)).dtype))
+            return array.astype(np.float32) if own.is_narrow_float else array
+        if isinstance(item, int | float | Bound):
+            found.add(dtype_of_number(item if isinstance(item, int | float) else int(item)))
+        return item
+
+    items = converted(data, 0)
+    return _from_python(items, dtype or reduce(promote, sorted(found, key=lambda own: own.name)))
 
 
 def _from_python(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from contextlib import ContextDecorator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from nbgrad.devices.blocks import Block
 
 if TYPE_CHECKING:
     from nbgrad.tensor.jit.trace import Trace
@@ -16,25 +19,18 @@ class Mode(threading.local):
     saving = True  # and those histories hold on to what a realisation stores
     mapping: Mapping | None = None
     trace: Trace | None = None
+    undo_steps: list[Callable[[], object]] | None = None  # see `atomically`
 
 
 mode = Mode()
 
 
-class Tracking(ContextDecorator):
+class Tracking(Block, ContextDecorator):
     """Switches the recording of gradient history, for a block or a decorated function."""
 
     def __init__(self, tracking: bool, saving: bool = True) -> None:
+        super().__init__()
         self._tracking, self._saving = tracking, saving
-        # Each block keeps its own, so that if Ctrl-C cuts short the exit of one, the block around it puts that right.
-        self._outer: dict[int, list[tuple[bool, bool]]] = {}
 
-    def __enter__(self) -> None:
-        self._outer.setdefault(threading.get_ident(), []).append((mode.tracking, mode.saving))
-        mode.tracking, mode.saving = self._tracking, self._saving and mode.saving
-
-    def __exit__(self, *exception: object) -> None:
-        outer = self._outer[threading.get_ident()]
-        mode.tracking, mode.saving = outer.pop()
-        if not outer:
-            del self._outer[threading.get_ident()]
+    def _changes(self) -> tuple[Mode, dict[str, Any]]:
+        return mode, {"tracking": self._tracking, "saving": self._saving and mode.saving}

@@ -65,7 +65,7 @@ def _copy(move: Value) -> None:
     if isinstance(device := open_device(move.device), Group):
         split, itemsize = split_along(move, move.arg.axis), move.dtype.itemsize
         parts = split and Cut(split, tuple(map(value_of, move.shape)), itemsize)
-        buffer = Shards.copy_of(owner.buffer, device, move.shape, itemsize, parts)
+        buffer = Shards.copy_of(owner.buffer, device, move.shape, itemsize, parts, move.arg.may_differ)
     else:
         buffer = copy_to(device, owner.buffer)
     rows = (Op.INPUT, move.dtype, move.shape, None), (Mark.MOVE, move.dtype, move.shape, move.device, 0)

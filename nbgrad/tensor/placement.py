@@ -30,6 +30,7 @@ class Destination(NamedTuple):
 
     device: str
     axis: int | None
+    may_differ: bool = False  # between ranks, each of which takes its part from its own tensor
 
 
 class Settled(NamedTuple):

@@ -77,7 +77,10 @@ def index_of(step: Step) -> Tensor:
 
 
 def _view(x: Tensor, op: Op | Mark, shape: Shape, arg: Any = None) -> Tensor:
-    step = Step(op, shape, arg, mode.tracking)
+    return view_by(x, Step(op, shape, arg, mode.tracking))
+
+
+def view_by(x: Tensor, step: Step) -> Tensor:
     view = derive(x, step)
     view._parent, view._step = x, step
     if x._views is None:
@@ -392,12 +395,12 @@ def move(x: Tensor, device: str) -> Tensor:
     return x if value.device == device else record(Mark.MOVE, value.dtype, value.shape, (x,), Destination(device, None))
 
 
-def shard(x: Tensor, devices: str, axis: int | None) -> Tensor:
-    """x on several devices, split along an axis or replicated."""
+def shard(x: Tensor, devices: str, axis: int | None, may_differ: bool = False) -> Tensor:
+    """x on several devices, split along an axis or replicated. Unless it `may_differ`, ranks must split equal ones."""
     value = value_in(x)
     if value.device == devices:
         return record(Op.SHARD, value.dtype, value.shape, (x,), axis)
-    return record(Mark.MOVE, value.dtype, value.shape, (x,), Destination(devices, axis))
+    return record(Mark.MOVE, value.dtype, value.shape, (x,), Destination(devices, axis, may_differ))
 
 
 def split_like(x: Tensor, model: Tensor) -> Tensor:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import builtins
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
-from weakref import ref
+from weakref import WeakMethod, ref
 
 from nbgrad.compile.ir.dtype import DType
 from nbgrad.compile.ir.op import Op
@@ -43,6 +43,9 @@ class _Training:
     def __get__(self, instance: object, owner: type) -> bool:
         return settings.current().training
 
+    def __set__(self, instance: object, value: object) -> None:
+        raise AttributeError("training is the same for all tensors: use `with Tensor.train():`")
+
 
 #: The attributes that users have set on the class `Tensor`, such as methods of their own. Guards follow these.
 extensions: dict[str, object] = {}
@@ -52,6 +55,8 @@ class _TensorType(type):
     def __setattr__(cls, name: str, value: object) -> None:
         if name == "training":
             settings.change(TRAINING=bool(value))
+        elif isinstance(value, bool) and callable(getattr(cls, name, None)):
+            raise AttributeError(f"Tensor.{name} is a function, and no switch: use `with Tensor.{name}():`")
         else:
             super().__setattr__(name, value)
             if cls is Tensor:
@@ -75,7 +80,7 @@ class Tensor(Families, metaclass=_TensorType):
     """
 
     training = _Training()
-    __array_priority__ = 1000  # so that `array + tensor` is ours to compute
+    __array_priority__ = 1000  # so that `series + tensor` is ours to compute
 
     #: No two handles have the same value. A view has none from a write until it is next used.
     _value: Value | None
@@ -87,6 +92,7 @@ class Tensor(Families, metaclass=_TensorType):
     _views: dict[builtins.int, ref[Tensor]] | None = None
     _layout: Layout | None = None  # if it was a view, and is not dense, though its base is gone
     _written = 0  # when
+    _on_unfreezing: tuple[WeakMethod[Callable[[], None]], ...] = ()  # optimisers that left it out
     _listeners: tuple[ref[Weights], ...] = ()  # replays that take its value and its `requires_grad` for granted
 
     def __init__(

@@ -8,6 +8,7 @@ through, and every view is derived again when it is next used. So results are Py
 from __future__ import annotations
 
 import sys
+from functools import partial
 from weakref import ref
 
 from nbgrad.compile.ir.op import Op
@@ -63,6 +64,8 @@ def _retire(tensor: Tensor, former: History | None) -> None:
 
 def rebind(base: Tensor, value: Value, history: History | None = None) -> None:
     """Give a tensor that is no view a new value."""
+    if mode.undo_steps is not None:
+        mode.undo_steps.append(partial(rebind, base, value_in(base), base._history))
     if base._listeners:
         announce_change(base)
     if base._views:

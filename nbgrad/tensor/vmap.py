@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 from nbgrad.compile.custom.batching import batched
@@ -18,7 +19,7 @@ from nbgrad.compile.ir.order import in_order
 from nbgrad.compile.ir.size import Size
 from nbgrad.tensor import primitives
 from nbgrad.tensor.arguments import aliases, to_axis
-from nbgrad.tensor.containers import Nest, flatten, opened, unflatten
+from nbgrad.tensor.containers import Nest, flatten, opened, saved_name, unflatten
 from nbgrad.tensor.derivatives import sum_to
 from nbgrad.tensor.gradient import is_tracked, with_history
 from nbgrad.tensor.history import History
@@ -46,12 +47,28 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
     >>> vmap(lambda row: (row * weights).sum().gradient(weights)[0])(rows).tolist()
     [[1.0, 2.0], [3.0, 4.0]]
     """
+    return _Mapped(function, in_axes, out_axes)
 
-    @functools.wraps(function, updated=())
-    def mapped(*args: Any, **kwargs: Any) -> Any:
+
+class _Mapped:
+    """A class and not a closure, so that it can be pickled."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], in_axes: Any, out_axes: Any) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._in_axes, self._out_axes = in_axes, out_axes
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return saved_name(self) or (vmap, (self.__wrapped__, self._in_axes, self._out_axes))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
         nest = flatten(args, leaves)
-        axes = _axes_of_leaves(in_axes, nest, "in_axes")
+        axes = _axes_of_leaves(self._in_axes, nest, "in_axes")
         batches = {
             place: _batch(leaf, axis)
             for place, (leaf, axis) in enumerate(zip(leaves, axes, strict=True))
@@ -65,18 +82,16 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
         results: list[Any] = []
         outer, mode.mapping = mode.mapping, mapping
         try:
-            result_nest = flatten(function(*unflatten(nest, iter(leaves)), **kwargs), results)
+            result_nest = flatten(self.__wrapped__(*unflatten(nest, iter(leaves)), **kwargs), results)
         finally:
             mode.mapping = outer
 
-        axes = _axes_of_leaves(out_axes, result_nest, "out_axes")
+        axes = _axes_of_leaves(self._out_axes, result_nest, "out_axes")
         results = [mapping.result(result, axis) for result, axis in zip(results, axes, strict=True)]
         for place, batch in batches.items():
             if value_in(leaves[place]) is not before[place]:
                 write(batch, mapping.result(leaves[place], 0))
         return unflatten(result_nest, iter(results))
-
-    return mapped
 
 
 def _axes_of_leaves(axes: Any, nest: Nest | None, name: str) -> list[int | None]:

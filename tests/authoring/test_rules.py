@@ -300,7 +300,7 @@ def test_rounding_is_reported_unless_it_is_allowed():
 
 def test_a_rule_on_reductions_is_tried_on_whole_tensors(capsys):
     made = rule(Op.REDUCE)(negate_after)
-    assert made.check(lambda x: (-x).sum(1), dtypes=["int32"])
+    assert made.check(lambda x: (-x).sum(1), dtypes=["int64"])
     assert "holds" in capsys.readouterr().out
     (example,) = made.check(dtypes=["int32"], show=False).counterexamples
     assert example.fault is Fault.VALUE and not example.before.startswith("sum")
@@ -315,3 +315,26 @@ def test_a_rule_that_never_fired_has_not_passed():
 def test_the_compilers_own_algebra_holds(op):
     verdict = rule(op)(algebra.by_op[op][-1]).check(dtypes=["float32"], show=False)
     assert verdict, str(verdict)
+
+
+def test_a_constant_node_equals_its_number():
+    @rule(Op.MUL)
+    def marked(node):
+        x, factor = node.inputs
+        return x + 100 if factor == 2 and factor != 3 and x != 2 and x.dtype == "float32" else None
+
+    with marked:
+        assert (Tensor([1.0]) * 2).item() == 101
+
+
+def test_a_rule_follows_state_at_any_depth():
+    class Config:
+        table = ({"by": 10},)
+
+    @rule(Op.NEG)
+    def shifted(node):
+        return node.inputs[0] + Config.table[0]["by"]
+
+    for Config.table[0]["by"] in (10, 20):
+        with shifted:
+            assert (-Tensor([1.0])).item() == 1 + Config.table[0]["by"]

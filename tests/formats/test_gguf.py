@@ -118,3 +118,23 @@ def test_a_bad_header_is_refused_before_anything_is_allocated(tmp_path, message)
         assert tracemalloc.get_traced_memory()[1] < 2**20
     finally:
         tracemalloc.stop()
+
+
+def test_a_split_file_is_read_whole_from_any_part(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "example", split_max_tensors=1)
+    for number, name in enumerate(["token_embd.weight", "output.weight"]):
+        writer.add_tensor(name, np.float32([number]))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    first, second = sorted(tmp_path.iterdir())
+    for part in (first, second):
+        metadata, tensors = gguf_load(part)
+        assert metadata["general.architecture"] == "example"
+        assert {name: x.item() for name, x in tensors.items()} == {"token_embd.weight": 0, "output.weight": 1}
+    second.unlink()
+    with pytest.raises(FileNotFoundError, match=r"model-00002-of-00002\.gguf is not beside it"):
+        gguf_load(first)
+    with pytest.raises(ValueError, match="one of 2 parts, and the others cannot be found"):
+        gguf_load(first.rename(tmp_path / "model.gguf"))

@@ -1,6 +1,10 @@
+import argparse
+import datetime
 import os
+import pathlib
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 
@@ -78,3 +82,58 @@ def test_a_negated_view_is_not_taken_for_its_base(tmp_path):
     base = torch.tensor([1.0, 2.0])
     torch.save([base._neg_view(), base], tmp_path / "views.pt")
     assert [x.tolist() for x in torch_load(tmp_path / "views.pt")] == [[-1, -2], [1, 2]]
+
+
+def test_an_ordinary_checkpoint(path):
+    numbers = [np.float64(0.25), np.int32(3), np.bool_(True), np.str_("a"), np.str_(""), pathlib.Path("runs")]
+    arrays = [np.arange(6).reshape(2, 3).T, np.array([1.5], ">f4"), np.zeros((0, 2)), np.array(["ab"])]
+    arguments = argparse.Namespace(rate=0.1, mean=torch.ones(1), when=datetime.date(2020, 1, 2))
+    torch.save({"numbers": numbers, "arrays": arrays, "args": arguments}, path)
+    run = torch_load(path)
+    assert [(x, type(x)) for x in run["numbers"]] == [(x, type(x)) for x in numbers]
+    assert [(x.tolist(), x.dtype) for x in run["arrays"]] == [(x.tolist(), x.dtype) for x in arrays]
+    assert (run["args"].rate, run["args"].when) == (0.1, arguments.when) and isinstance(run["args"].mean, Tensor)
+    assert not torch.serialization.get_safe_globals().count(argparse.Namespace)
+
+
+def test_numpys_objects_are_refused(path):
+    torch.save(np.array([None]), path)
+    with pytest.raises(ValueError, match="only numbers and text are read"):
+        torch_load(path)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    ("save", "cause"),
+    [
+        (lambda path: torch.save([torch.ones(1)], path, pickle_protocol=4), "pickle protocol 4"),
+        (lambda path: torch.save([], path, pickle_protocol=5, _use_new_zipfile_serialization=False), "protocol 5"),
+        (lambda path: torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save(path), "is a TorchScript program"),
+    ],
+)
+def test_a_whole_file_that_cannot_be_read_is_not_called_damaged(path, save, cause):
+    save(path)
+    with pytest.raises(ValueError, match=cause) as caught:
+        torch_load(path)
+    assert "damaged" not in str(caught.value)
+
+
+def test_a_changed_byte_is_noticed(path):
+    torch.save(torch.full((9,), 1.5), path)
+    path.write_bytes(path.read_bytes().replace(np.float32(1.5).tobytes(), np.float32(2.5).tobytes(), 1))
+    with pytest.raises(ValueError, match="CRC"):
+        torch_load(path)
+
+
+def test_a_file_saved_without_checksums_is_read(path, request):
+    request.addfinalizer(lambda: torch.serialization.set_crc32_options(True))
+    torch.serialization.set_crc32_options(False)
+    torch.save(torch.ones(2), path)
+    assert torch_load(path).tolist() == [1, 1]
+
+
+def test_a_loader_that_can_be_made_to_run_code_is_refused(path, monkeypatch):
+    torch.save(torch.ones(1), path)
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.5.1"))
+    with pytest.raises(RuntimeError, match="CVE-2025-32434"):
+        torch_load(path)

@@ -129,3 +129,36 @@ def test_a_report_names_the_networks_own_lines():
         next(model.generate([7], 1))
     files = {Path(line.filename).name for kernel in report.kernels for line in kernel.lines}
     assert "gpt2.py" in files and "contextlib.py" not in files
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        lambda tokens: {"repetition_penalty": 0.3},
+        lambda tokens: {"repetition_penalty": 0.3, "no_repeat_ngram_size": 2},
+        lambda tokens: {"bad_words_ids": [tokens[2:4], tokens[6:7]]},
+        lambda tokens: {"suppress_tokens": tokens[3:5], "begin_suppress_tokens": tokens[:1]},
+        lambda tokens: {"eos_token_id": tokens[1], "min_new_tokens": 4},
+        lambda tokens: {"eos_token_id": tokens[1], "min_length": 6},
+    ],
+)
+def test_a_checkpoints_settings_are_followed_as_transformers_does(pair, monkeypatch, settings):
+    ours, theirs = pair
+    plain = greedy(theirs, [1, 2, 3], 12)
+    asked = {"eos_token_id": None} | settings(plain)
+    expected = theirs.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=12, do_sample=False, pad_token_id=0, **asked)
+    expected = [token for token in expected[0, 3:].tolist() if token != asked["eos_token_id"]]
+    monkeypatch.setattr(ours, "settings", asked)
+    assert list(ours.generate([1, 2, 3], 12)) == expected != plain
+
+
+def test_a_setting_that_is_not_followed_is_refused_until_it_is_set_aside(pair, monkeypatch):
+    ours, plain = pair[0], greedy(pair[1], [1], 3)
+    monkeypatch.setattr(ours, "settings", {"num_beams": 4, "typical_p": 0.5, "top_k": 1})
+    with pytest.raises(ValueError, match="num_beams=4 is not supported"):
+        ours.generate([1], 3)
+    with pytest.raises(ValueError, match="typical_p"):
+        ours.generate([1], 3, num_beams=None, temperature=9.0)
+    assert list(ours.generate([1], 3, num_beams=None, typical_p=None, temperature=9.0)) == plain
+    with pytest.raises(TypeError, match="repetition_penality"):
+        ours.generate([1], 3, repetition_penality=2)

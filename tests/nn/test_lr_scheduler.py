@@ -23,37 +23,83 @@ MAKERS = {
 }
 
 
-@pytest.mark.parametrize("jitted", ["nothing", "the optimiser", "both"])
+def both_of(*names):
+    return lambda module, optimizer: [MAKERS[name](module, optimizer) for name in names]
+
+
+def warm_up_then_cycle(module, optimizer):
+    parts = [module.OneCycleLR(optimizer, 12.5, 6), module.StepLR(optimizer, 2, 0.5)]
+    return module.SequentialLR(optimizer, parts, [4])
+
+
+MAKERS |= {
+    "cycle and then step": warm_up_then_cycle,
+    "linear and step": both_of("linear", "step"),
+    "step and cosine": both_of("step", "cosine"),
+    "cosine and linear": both_of("cosine", "linear"),
+    "sequence and step": both_of("sequence", "step"),
+}
+
+
+@pytest.mark.filterwarnings("error:jit")
+@pytest.mark.parametrize(
+    ("jitted", "kind", "set_by_hand"),
+    [("nothing", "SGD", False), ("nothing", "Adam", True), ("the optimiser", "Adam", False), ("both", "SGD", True)],
+)
 @pytest.mark.parametrize("name", MAKERS)
-def test_follows_pytorch(name, jitted):
-    reference = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.5)
-    expected, theirs = [], MAKERS[name](torch.optim.lr_scheduler, reference)
-    for _ in range(10):
-        expected.append(reference.param_groups[0]["lr"])
+def test_follows_pytorch(name, jitted, kind, set_by_hand):
+    def listed(made):
+        return made if isinstance(made, list) else [made]
+
+    their_w = torch.zeros(1, requires_grad=True, dtype=torch.float64)
+    reference = getattr(torch.optim, kind)([their_w], lr=0.5)
+    expected, theirs, (group,) = [], listed(MAKERS[name](torch.optim.lr_scheduler, reference)), reference.param_groups
+    for number in range(10):
+        group["lr"] = 0.125 if set_by_hand and number == 4 else group["lr"]
+        expected.append([group["lr"], group["momentum"] if kind == "SGD" else group["betas"][0]])
+        their_w.grad = their_w.detach() - 9
         reference.step()
-        theirs.step()
+        for scheduler in theirs:
+            scheduler.step()
 
     w = Tensor([0.0])
-    optimizer = optim.SGD([w], lr=0.5)
-    scheduler = MAKERS[name](lr_scheduler, optimizer)
+    optimizer = getattr(optim, kind)([w], lr=0.5)
+    schedulers = listed(MAKERS[name](lr_scheduler, optimizer))
 
     def descend():
         optimizer.zero_grad()
-        (-w).sum().backward()
+        ((w - 9).square() / 2).sum().backward()
         optimizer.step()
 
     def step():
         descend()
-        scheduler.step()
+        for scheduler in schedulers:
+            scheduler.step()
 
     descend = jit(descend) if jitted == "the optimiser" else descend
     step = jit(step) if jitted == "both" else step
     rates = []
-    for _ in range(10):
-        rates.append(optimizer.lr.item())
+    for number in range(10):
+        if set_by_hand and number == 4:
+            optimizer.lr = 0.125
+        rates.append([optimizer.lr.item(), float(optimizer.momentum if kind == "SGD" else optimizer.b1)])
         step()
     assert_close(rates, expected, atol=0)
-    assert_close(w, [sum(expected)])
+    assert_close(w, their_w)
+
+
+def test_rounding_errors_do_not_add_up():
+    optimizer = optim.SGD([Tensor([0.0])], lr=0.3)
+    step = jit(lr_scheduler.CosineAnnealingLR(optimizer, 20_000, 0.001).step)
+    for _ in range(10_000):
+        step()
+    assert_close(optimizer.lr, [0.1505], rtol=1e-6, atol=0)
+
+
+def test_a_warm_up_may_start_from_zero():
+    optimizer = optim.SGD([Tensor([0.0])], lr=8)
+    scheduler = lr_scheduler.LinearLR(optimizer, 0, total_iters=2)
+    assert [(optimizer.lr.item(), scheduler.step())[0] for _ in range(4)] == [0, 4, 8, 8]
 
 
 def test_each_of_a_group_keeps_its_own_rate():

@@ -1,4 +1,5 @@
 import contextlib
+import copy
 
 import numpy as np
 import pytest
@@ -230,3 +231,40 @@ def test_a_step_on_a_bad_label_changes_nothing(grouped):
         return [tensor.tolist() for tensor in nn.state.get_parameters(optimizer)]
 
     assert trained([0, 7], [0, 1], [7, 1], [2, 2]) == trained([0, 1], [2, 2])
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(("kind", "options"), [("SGD", {"momentum": 0.5}), ("Adam", {})])
+def test_a_parameter_that_is_unfrozen_is_trained(kind, options, wrap):
+    def train(weights, optimizer, wrap):
+        @wrap
+        def step():
+            optimizer.zero_grad()
+            (weights[0] * weights[1] * weights[2]).sum().backward()
+            optimizer.step()
+
+        for number in range(6):
+            weights[1].requires_grad, weights[0].requires_grad = number >= 2, number >= 4
+            step()
+        return [weight.item() for weight in weights]
+
+    theirs = [torch.tensor([value], requires_grad=value > 2) for value in (1.0, 2.0, 3.0)]
+    expected = train(theirs, getattr(torch.optim, kind)(theirs, lr=0.1, **options), lambda step: step)
+    ours = [Tensor([value], requires_grad=value > 2) for value in (1.0, 2.0, 3.0)]
+    ours, optimizer = copy.deepcopy([ours, getattr(nn.optim, kind)(ours, lr=0.1, **options)])
+    assert len(nn.state.get_parameters(optimizer.params)) == 1
+    assert train(ours, optimizer, wrap) == pytest.approx(expected, rel=1e-5)
+
+    fresh = getattr(nn.optim, kind)([Tensor([0.0]) for _ in ours], **options)
+    nn.state.load_state_dict(fresh, nn.state.get_state_dict(optimizer), verbose=False)
+    assert [weight.item() for weight in fresh.params] == pytest.approx(expected, rel=1e-5)
+
+
+def test_settings_that_are_given_later_take_effect():
+    w, v = Tensor([0.0]), Tensor([0.0])
+    sgd, adam = nn.optim.SGD([w], lr=1), nn.optim.Adam([v], lr=1)
+    sgd.momentum, adam.betas = 0.5, (0, 0)
+    for slope in (1, -3):
+        w.grad, v.grad = Tensor([1.0]), Tensor([float(slope)])
+        nn.optim.OptimizerGroup(sgd, adam).step()
+    assert (w.item(), v.item()) == pytest.approx((-2.5, 0))

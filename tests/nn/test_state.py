@@ -78,12 +78,16 @@ def test_options(capsys):
     assert "not in the state dict: b, c" in capsys.readouterr().err
 
 
-def test_a_tied_weight_that_is_given_two_values_warns(recwarn):
-    model = dict.fromkeys("ab", Tensor.zeros(2))
-    load_state_dict(model, {"a": Tensor([1.0, np.nan]), "b": Tensor([1.0, np.nan])}, verbose=False)
-    assert not recwarn
+@pytest.mark.parametrize("realize", [True, False])
+def test_a_tied_weight_that_is_given_two_values_is_refused(recwarn, realize):
+    model, options = dict.fromkeys("ab", Tensor.zeros(2)), {"verbose": False, "realize": realize}
+    load_state_dict(model, {"a": Tensor([7.0, np.nan]), "b": Tensor([7.0, np.nan])}, **options)
+    differing = {"a": Tensor([1.0, 2.0]), "b": Tensor([1.0, 3.0])}
+    with pytest.raises(RuntimeError, match="a and b are one tensor in the model, but differ"):
+        load_state_dict(model, differing, **options)
+    assert not recwarn and model["a"][0].item() == 7
     with pytest.warns(UserWarning, match="a and b are one tensor in the model, but differ"):
-        load_state_dict(model, {"a": Tensor([1.0, 2.0]), "b": Tensor([1.0, 3.0])}, verbose=False)
+        load_state_dict(model, differing, strict=False, **options)
     assert model["b"].tolist() == [1, 2]
 
 

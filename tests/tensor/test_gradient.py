@@ -80,7 +80,7 @@ def test_gradients_are_tensors_of_their_own():
         (lambda x: x.backward(Tensor([1.0])), r"shape \(1,\) does not match"),
         (lambda x: x.detach().sum().backward(), "does not depend on one with requires_grad"),
         (lambda x: x.sum().gradient(Tensor([1.0])), "does not depend on target 0"),
-        (lambda x: x.int().sum().backward(), "not int32"),
+        (lambda x: x.int().sum().backward(), "not int64"),
         (lambda x: x.int().requires_grad_(), "not int32"),
     ],
 )

@@ -23,6 +23,17 @@ class DType:
     def __repr__(self) -> str:
         return f"dtypes.{self.name}"
 
+    def __eq__(self, other: object) -> bool:
+        """A name, or NumPy's dtype, would otherwise never be equal, and a test of `x.dtype` never true."""
+        if type(other) is DType:
+            return self is other
+        if isinstance(other, str):
+            return other.strip().lower() in (self.name, self.numpy_name)
+        is_numpys = isinstance(other, np.dtype) or (isinstance(other, type) and issubclass(other, np.number | np.bool_))
+        return is_numpys and self.name != "index" and bool(self.numpy == other)
+
+    __hash__ = object.__hash__
+
     def __reduce__(self) -> str:
         return self.name.upper()
 

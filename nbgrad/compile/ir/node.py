@@ -9,6 +9,7 @@ import struct
 import zlib
 from collections.abc import Callable, Hashable, Iterable
 from enum import Enum
+from numbers import Real
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from weakref import KeyedRef, ref
@@ -70,6 +71,7 @@ class Folding(NamedTuple):
 
 _interned: dict[Hashable, ref[Node]] = {}
 _NO_AXES: frozenset[Axis] = frozenset()
+_CONSTANT = Op.CONSTANT
 
 
 def _forget(dead: Any, interned: dict[Hashable, ref[Node]] = _interned) -> None:
@@ -100,7 +102,7 @@ class Node:
         known = _interned.get(key)
         if known is not None and (node := known()) is not None:
             return node
-        node = object.__new__(cls)
+        node = object.__new__(_Constant if op is _CONSTANT else Node)
         node.op, node.dtype, node.inputs, node.arg, node.shape = op, dtype, inputs, arg, shape
         node.form = node._rank = None
         axes = frozenset((arg,)) if type(arg) is Axis else _NO_AXES
@@ -242,6 +244,16 @@ class Node:
 
     def __ge__(self, other: Node | Number) -> Node:
         return self.like(other).apply(Op.LE, self)
+
+
+class _Constant(Node):
+    """It equals its number, so that a rule can ask `node == 2`. Other nodes keep `object`'s comparison, for speed."""
+
+    __slots__ = ()
+    __hash__ = Node.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (not isinstance(other, Node) and isinstance(other, Real) and bool(self.arg == other))
 
 
 def _widest(inputs: tuple[Node, ...]) -> Shape:

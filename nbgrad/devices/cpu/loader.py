@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-from functools import cache
+import weakref
+from functools import lru_cache
 from typing import Any
 
 from nbgrad.compile.render.machine import binding, llvm_lock, object_code, target_machine, toolchain
@@ -15,13 +16,20 @@ from nbgrad.compile.target import Target
 from nbgrad.devices import cache as disk
 
 _numbers = itertools.count()
+#: A linker keeps 10 kB of each library that it has freed. So it is replaced, and goes with the last of its libraries.
+_LIBRARIES_PER_LINKER = 256
 
 
-@cache
-def _linker(target: Target) -> Any:
+@lru_cache(maxsize=1)
+def _linker(target: Target, generation: int) -> Any:
     """JITLink keeps a library in one piece. The older linker maps code and constants separately, and ends the process
     if they land more than 2 GB apart."""
     return binding().create_lljit_compiler(target_machine(target), use_jit_link=True)
+
+
+def _unload(tracker: Any, linker: Any) -> None:
+    """The linker is an argument so that it outlives the tracker, in whatever order the collector finds them."""
+    tracker.close()
 
 
 class Library:
@@ -41,5 +49,8 @@ class Library:
                 builder.import_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
             for name in functions:
                 builder.export_symbol(name)
-            self._tracker = builder.link(_linker(target), f"library{next(_numbers)}")
-        self.addresses: tuple[int, ...] = tuple(self._tracker[name] for name in functions)
+            number = next(_numbers)
+            linker = _linker(target, number // _LIBRARIES_PER_LINKER)
+            tracker = builder.link(linker, f"library{number}")
+        self.addresses: tuple[int, ...] = tuple(tracker[name] for name in functions)
+        weakref.finalize(self, _unload, tracker, linker).atexit = False

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nbgrad.compile.ir.size import ALIGNMENT
-from nbgrad.devices.buffer import show_bytes
+from nbgrad.devices.buffer import MOST_SIZES, show_bytes
 from nbgrad.devices.counters import GlobalCounters
 from nbgrad.devices.cpu.host import usable_bytes
 from nbgrad.devices.cpu.workers import finish_background_work
@@ -24,6 +25,8 @@ _BLOCK_OVERHEAD = 512  # about what Python spends on a block, so that many tiny 
 class _Pool:
     def __init__(self) -> None:
         self.free: dict[int, list[Block]] = {}
+        #: What was free when there came to be too many sizes. What is still here the next time is dropped.
+        self.older: dict[int, list[Block]] = {}
         self.nbytes = 0
         self.most_bytes = min(INSTALLED_BYTES // 8, 4 << 30)
         # Large blocks that all began a page would compete for the same cache sets, element for element.
@@ -32,8 +35,15 @@ class _Pool:
     def fresh(self, nbytes: int) -> Block:
         if nbytes > INSTALLED_BYTES:
             raise MemoryError(f"cannot allocate {show_bytes(nbytes)}: this machine has {show_bytes(INSTALLED_BYTES)}")
+        with suppress(LookupError):
+            block = self.older[nbytes].pop()
+            self.nbytes -= nbytes + _BLOCK_OVERHEAD
+            return block
         if self.nbytes + nbytes > self.most_bytes:
-            self.free, self.nbytes = {}, 0
+            self.free, self.older, self.nbytes = {}, {}, 0
+        elif len(self.free) > MOST_SIZES:
+            dropped, self.older, self.free = self.older, self.free, {}
+            self.nbytes -= sum((size + _BLOCK_OVERHEAD) * len(blocks) for size, blocks in dropped.items())
         boundary, shift = (_PAGE, next(self.shifts)) if nbytes > 16 * _PAGE else (ALIGNMENT, 0)
         memory = np.empty(nbytes + boundary + shift, np.uint8)
         address = memory.__array_interface__["data"][0]

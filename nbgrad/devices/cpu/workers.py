@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import ctypes
 import os
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from importlib.resources import files
 from string import Template
 from typing import Any, NamedTuple
 
+from nbgrad.devices.background import Task, start_thread
 from nbgrad.devices.cpu.host import host_target
 from nbgrad.devices.cpu.loader import Library
 
@@ -70,42 +70,36 @@ def new_team(size: int) -> object:
     address = ctypes.addressof(words)
     for member in range(1, size):
         words[_TEAM_WORDS + _MEMBER_WORDS * member + _MEMBER_LOCK] = _locked_lock()
-        threading.Thread(target=runner().serve, args=(address, member), name="nbgrad worker", daemon=True).start()
+        start_thread("nbgrad worker", runner().serve, address, member)
     return words
 
 
 #: Teams that no launch is using, by size. A launch takes one and puts it back, so launches never wait for each other.
 idle_teams: defaultdict[int, list[object]] = defaultdict(list)
 #: Launches that were interrupted after they had begun to overwrite their inputs.
-background_work: list[threading.Event] = []
+background_work: list[Task[int]] = []
 
 
 def finish_background_work() -> None:
     while background_work:
-        for finished in background_work[:1]:
-            finished.wait()
-            background_work[:] = [other for other in background_work if other is not finished]
+        for task in background_work[:1]:
+            task.wait()
+            background_work[:] = [other for other in background_work if other is not task]
 
 
 def run_interruptibly(run: Callable[[], int], frame: Any) -> int:
     """Call `run` on another thread and wait for it, which unlike a native call Ctrl-C can interrupt."""
-    finished, outcome = threading.Event(), []
-
-    def work() -> None:
-        try:
-            outcome.append(run())
-        finally:
-            finished.set()
-
+    task = Task(run)
     try:
-        threading.Thread(target=work, name="nbgrad launch", daemon=True).start()
-        while not finished.wait(0.2):  # a signal that another thread took is noticed only on waking
-            pass
+        start_thread("nbgrad launch", task.run)
+        task.wait()
     except BaseException:
         if not runner().abandon(frame):
-            background_work.append(finished)
+            background_work.append(task)
         raise
-    return outcome[0]
+    if task.error is not None:
+        raise task.error
+    return task.result
 
 
 def _forget_teams() -> None:

@@ -7,7 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from nbgrad.compile.ir.size import aligned
 from nbgrad.compile.render.source import Source
 from nbgrad.compile.schedule import CompiledKernel
 from nbgrad.compile.target import Target
-from nbgrad.devices.buffer import Buffer, show_bytes
+from nbgrad.devices.buffer import MOST_SIZES, Buffer, show_bytes
 from nbgrad.devices.counters import GlobalCounters
 from nbgrad.devices.device import Routine, Script, Unavailable
 from nbgrad.devices.gpu.routine import Batch, DriverRoutine, Step
@@ -120,12 +120,13 @@ class DriverDevice(ABC):
                 "processes with multiprocessing.get_context('spawn')."
             )
 
-    def __enter__(self) -> None:
-        self.refuse_forks()
-        self.lock.acquire()
+    if TYPE_CHECKING:
 
-    def __exit__(self, *exception: object) -> None:
-        self.lock.release()
+        def __enter__(self) -> object: ...
+        def __exit__(self, *exception: object) -> None: ...
+    else:  # the lock's own, which are written in C, so that Ctrl-C cannot leave it held
+        __enter__ = property(lambda self: self.refuse_forks() or self.lock.__enter__)
+        __exit__ = property(lambda self: self.lock.__exit__)
 
     def failed_build(self, log: object) -> RuntimeError:
         return RuntimeError(
@@ -147,7 +148,8 @@ class DriverDevice(ABC):
         if nbytes > self.largest_bytes:
             limit = f"its largest buffer is {show_bytes(self.largest_bytes)}"
             raise MemoryError(f"cannot allocate {show_bytes(nbytes)} on {self.name}: {limit}. Use smaller tensors.")
-        if sum(size * len(blocks) for size, blocks in self.pool.copy().items()) > min(self.total_bytes // 4, 4 << 30):
+        idle = [size * len(blocks) for size, blocks in self.pool.copy().items()]
+        if sum(idle) > min(self.total_bytes // 4, 4 << 30) or len(idle) > 2 * MOST_SIZES:
             self._empty_pool()
         for _ in range(2):
             try:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Sequence
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
 
 from nbgrad.compile.target import Target
+from nbgrad.devices.background import Task, start_worker
 from nbgrad.devices.device import Device
 from nbgrad.devices.names import DeviceNames
 from nbgrad.devices.null import NullDevice
@@ -15,11 +17,7 @@ from nbgrad.devices.registry import open_device
 from nbgrad.devices.sharding.shards import Shards
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
-
     from nbgrad.devices.sharding.ranks import RankLink
-
-Result = TypeVar("Result")
 
 
 class Group:
@@ -36,7 +34,7 @@ class Group:
             raise ValueError(f"cannot shard over {name}: NULL holds no values to exchange with the others")
         #: A name for each device that tells it from the others, even if one was given twice.
         self.labels = [one if name.count(one) == 1 else f"{one} #{index}" for index, one in enumerate(name)]
-        self._workers: list[ThreadPoolExecutor] = []
+        self._workers: list[SimpleQueue[Task[Any]]] = []
         self._process, self._lock = 0, threading.Lock()
 
     def __repr__(self) -> str:
@@ -63,12 +61,10 @@ class Group:
             return min(threads, self.ranks.cores)
         return max(threads // max(sum(not device.target.gpu for device in self.local.values()), 1), 1)
 
-    def start(self, work: Callable[[int], Result]) -> list[Future[Result]]:
-        """Have each device's thread call `work` with its index, after whatever it was given before."""
-        from concurrent.futures import ThreadPoolExecutor
-
+    def start(self, tasks: Sequence[Task[Any]]) -> None:
+        """Give each device's thread a task, to run after whatever it was given before: all of them, or none."""
         with self._lock:
             if self._process != os.getpid():  # a forked child has none of the threads
-                self._workers = [ThreadPoolExecutor(1, f"nbgrad {label}") for label in self.labels]
+                self._workers = [start_worker(f"nbgrad {label}") for label in self.labels]
                 self._process = os.getpid()
-            return [worker.submit(work, index) for index, worker in enumerate(self._workers)]
+            list(map(SimpleQueue.put, self._workers, tasks))  # a loop in C, which Ctrl-C cannot cut short

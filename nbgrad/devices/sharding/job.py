@@ -8,7 +8,6 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
 from functools import partial
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.size import Symbolic
 from nbgrad.compile.memory import Place, nbytes_of
 from nbgrad.compile.sharding.exchanges import Exchange
+from nbgrad.devices.background import Task
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.cpu.memory import HostBuffer
 from nbgrad.devices.cpu.workers import finish_background_work
@@ -156,36 +156,36 @@ class ShardedJob:
             return self.committed
 
     def _on_threads(self, is_timed: bool) -> Fault | None:
-        link, held = ThreadLink(self.group.size), [self]
+        link = ThreadLink(self.group.size)
 
-        def work(index: int) -> Fault | None:
-            job = held[0]
+        def work(lane: Lane) -> Fault | None:
             try:
-                return job.lanes[index].run(job.group, link, job._may_commit, is_timed)
+                return lane.run(self.group, link, self._may_commit, is_timed)
             except BaseException:
                 link.barrier.abort()
                 raise
 
-        futures = []
+        tasks = [Task(partial(work, lane)) for lane in self.lanes]
         try:
-            futures = self.group.start(work)
-            while wait(futures, 0.2).not_done:  # a signal that another thread took is noticed only on waking
-                pass
+            self.group.start(tasks)
+            for task in tasks:
+                task.wait()
         except BaseException:
             with self._lock:
                 self._is_abandoned = not self.committed
-            if self._is_abandoned:
-                link.barrier.abort()
-            else:
+            if not self._is_abandoned:
                 with interrupts_deferred():
-                    self.committed = not any(future.result() for future in futures)
+                    for task in tasks:
+                        task.wait()
+                    self.committed = not any(task.error or task.result for task in tasks)
+            else:
+                link.barrier.abort()
             raise
-        held.clear()  # or a thread that has yet to drop `work` would keep the launch's memory a moment longer
-        problems = [problem for future in futures if (problem := future.exception())]
+        problems = [task.error for task in tasks if task.error]
         for problem in sorted(problems, key=lambda problem: isinstance(problem, threading.BrokenBarrierError)):
             raise problem
         self._spans = [span for lane in self.lanes for span in lane.spans]
-        return futures[0].result()
+        return tasks[0].result
 
     def _among_ranks(self, is_timed: bool) -> Fault | None:
         ranks, (lane,) = self.group.ranks, self.lanes

@@ -45,6 +45,7 @@ class Meetings:
         self._accepted: Counter[tuple[int, ...]] = Counter()  # how many others accept each set of offers
         self._away: dict[int, tuple[str, float]] = {}  # why each such rank runs no code, and when we learned of it
         self._left: set[int] = set()
+        self._has_left = False
         self._sending: list[MPI.Request] = []
         #: Why no collective can be trusted to finish any more.
         self._breakage: str | None = None
@@ -148,8 +149,9 @@ class Meetings:
 
     def leave(self) -> None:
         """Say that this process is ending, and hear the others out, since MPI wants every message received."""
-        if MPI.Is_finalized():
+        if self._has_left or MPI.Is_finalized():
             return
+        self._has_left = True
         self._tell("left", "has exited. Every rank must compute and read the same sharded tensors")
         while len(self._left) < len(self._others) or not MPI.Request.Testall(self._sending):
             time.sleep(_LONGEST_SLEEP)

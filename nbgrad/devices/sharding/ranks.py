@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
@@ -15,13 +16,20 @@ from mpi4py import MPI
 from nbgrad.devices.cpu.host import usable_cores
 from nbgrad.devices.observers import Span
 from nbgrad.devices.sharding.link import Array, Shapes, fold, pieces
-from nbgrad.devices.sharding.meetings import Meetings
+from nbgrad.devices.sharding.meetings import Meetings, RankError
 
 _CLOCK_ROUNDS = 6
+#: Before version 4, MPI's counts and displacements are C ints. So no one call moves more than this.
+MOST_BYTES = 1 << 30
 
 
 def _bytes(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _in_pieces(flat: Array) -> list[Array]:
+    step = max(MOST_BYTES // flat.itemsize, 1)
+    return [flat[start : start + step] for start in range(0, len(flat), step)]
 
 
 def _room_for(shapes: Shapes, like: Array) -> tuple[list[Array], tuple[Array, list[int]]]:
@@ -50,20 +58,39 @@ class RankLink(Meetings):
     @contextmanager
     def gather(self, device: int, sent: Array, shapes: Shapes) -> Iterator[Sequence[Array]]:
         (received, room), own = _room_for(shapes, sent), _bytes(sent)
-        self._finish(self.communicator.Iallgatherv(own, room))
+        if room[0].nbytes <= MOST_BYTES:
+            self._finish(self.communicator.Iallgatherv(own, room))
+        else:
+            received[self.rank][...] = np.reshape(sent, shapes[self.rank])
+            for rank, array in enumerate(received):
+                for piece in _in_pieces(_bytes(array)):
+                    self._finish(self.communicator.Ibcast(piece, rank))
         yield received
 
     @contextmanager
     def swap(self, device: int, sent: Sequence[Array], shapes: Shapes) -> Iterator[Sequence[Array]]:
-        (packed, own), (received, room) = _room_for([one.shape for one in sent], sent[0]), _room_for(shapes, sent[0])
-        for place, array in zip(packed, sent, strict=True):
-            place[...] = array
-        self._finish(self.communicator.Ialltoallv(own, room))
+        received, _ = _room_for(shapes, sent[0])
+        outgoing, incoming = list(map(_bytes, sent)), list(map(_bytes, received))
+        step, start, is_more = max(MOST_BYTES // len(sent), 1), 0, True
+        while is_more:
+            going, coming = ([array[start : start + step] for array in side] for side in (outgoing, incoming))
+            landed, room = _room_for([piece.shape for piece in coming], coming[0])
+            own = np.concatenate(going), list(map(len, going))
+            self._finish(self.communicator.Ialltoallv(own, room))
+            for piece, values in zip(coming, landed, strict=True):
+                piece[...] = values
+            start += step
+            # Parts are uneven, so only the ranks together know whether any has more to send.
+            wish, verdict = np.array([any(len(array) > start for array in outgoing)]), np.empty(1, bool)
+            self._finish(self.communicator.Iallreduce(wish, verdict, MPI.LOR))
+            is_more = verdict[0]
         yield received
 
     def all_reduce(self, device: int, source: Array, result: Array, combine: np.ufunc) -> None:
         if combine is np.add and source.dtype in (np.float32, np.float64):
-            return self._finish(self.communicator.Iallreduce(source, result, MPI.SUM))
+            for own, total in zip(_in_pieces(source), _in_pieces(result), strict=True):
+                self._finish(self.communicator.Iallreduce(own, total, MPI.SUM))
+            return
         # MPI has no narrow floats, and its maximum may drop a NaN. So each rank combines one piece, and shares it.
         cuts = pieces(len(source), self.communicator.size)
         own = np.empty_like(source[cuts[device]])
@@ -78,8 +105,26 @@ class RankLink(Meetings):
         """Rank 0's array."""
         shared = np.array(values, order="C")
         with self.together(f"replicate a tensor of {values.nbytes} bytes"):
-            self._finish(self.communicator.Ibcast(shared.reshape(-1).view(np.uint8)))
+            for piece in _in_pieces(shared.reshape(-1).view(np.uint8)):
+                self._finish(self.communicator.Ibcast(piece))
         return shared
+
+    def require_equal(self, values: Array, shape: tuple[int, ...], axis: int) -> None:
+        """Refuse to split tensors that differ, since most of each rank's would be lost."""
+        with self.together("split a tensor", (shape, zlib.crc32(values))) as said:
+            others = [rank for rank, theirs in enumerate(said) if theirs != said[0]]
+        if others:
+            raise RankError(
+                f"rank 0 and rank {others[0]} are splitting different tensors, of the shapes {said[0][0]} and "
+                f"{said[others[0]][0]}, and each would keep only a part of its own. If each rank has its own share of "
+                f"the data, say so: shard(world, {axis}, part=True)"
+            )
+
+    def require_one_shape(self, shape: tuple[int, ...], dtype: str) -> None:
+        with self.together("join each rank's part of a tensor", f"{dtype}{list(shape)}") as said:
+            kinds = list(dict.fromkeys(said))
+        if len(kinds) > 1:
+            raise RankError(f"every rank's part must have the same shape and dtype, not {kinds[0]} and {kinds[1]}")
 
     def collect(self, own: Array, shapes: Shapes) -> Sequence[Array]:
         """Every rank's array."""

@@ -53,13 +53,18 @@ class Shards:
         self.group, self.parts, self.nbytes, self.cut = group, parts, nbytes, cut
 
     @staticmethod
-    def copy_of(source: Buffer, group: Group, shape: Shape, itemsize: int, cut: Cut | None) -> Shards:
+    def copy_of(
+        source: Buffer, group: Group, shape: Shape, itemsize: int, cut: Cut | None, may_differ: bool = True
+    ) -> Shards:
         """Another buffer's tensor on a group. `shape` may be symbolic, and says how much memory to set aside."""
         nbytes = capacity(shape) * itemsize
         each = capacity(cut.split.part(shape)) * itemsize if cut else nbytes
         shards = Shards(group, [device.allocate(each) for device in group.local.values()], nbytes, cut)
         if group.has_values:
-            shards.write(source.read(BYTE, (math.prod(cut.shape) * itemsize if cut else nbytes,)))
+            values = source.read(BYTE, (math.prod(cut.shape) * itemsize if cut else nbytes,))
+            if group.ranks and cut and not may_differ:
+                group.ranks.require_equal(values, cut.shape, cut.split.axis)
+            shards.write(values)
         return shards
 
     def lies_as(self, cut: Cut | None) -> bool:

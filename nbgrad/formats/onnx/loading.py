@@ -98,6 +98,8 @@ class Loader:
         run: Any = None
         if operator is not None and (schema is not None or domain):
             run, attributes = operator, self._completed(attributes, operator, name, schema, len(proto.output))
+            refused = [at for at, given in enumerate(proto.input) if given and not operator.takes_input(at)]
+            self.unsupported |= {f"input {at + 1} of {name}" for at in refused}
         elif is_defined_by_others(schema):
             run, attributes = partial(self._run_definition, _detached(proto), schema, opset), {}
         else:

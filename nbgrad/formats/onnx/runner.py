@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+import onnx
 from onnx import GraphProto, TensorProto
 
 from nbgrad.devices.settings import Context
@@ -75,6 +77,15 @@ class OnnxRunner:
         if problems:
             raise ValueError(f"{' and '.join(problems)}: the model takes {self.inputs}")
         return {**self.weights, **checked_inputs(inputs, self._declared)}
+
+    def __getstate__(self) -> tuple[Source, str, dict[str, Tensor]]:
+        """The whole model, so that a copy needs no file, and the weights as they are now."""
+        model = onnx.load(self._source) if isinstance(self._source, Path) else self._source
+        return model, self.device, self.weights
+
+    def __setstate__(self, state: tuple[Source, str, dict[str, Tensor]]) -> None:
+        OnnxRunner.__init__(self, *state[:2])
+        self.weights = state[2]
 
     def __repr__(self) -> str:
         return f"<OnnxRunner {self.inputs} -> {self.outputs} on {self.device}>"

@@ -53,20 +53,21 @@ class Watcher:
         if self.snapshot.unguarded is not None:
             self._give_up()
             return function(*args, **kwargs)
-        outer = self._outer = sys.gettrace()
+        self._outer = sys.gettrace()
         try:
             sys.settrace(self._hook)
             return function(*args, **kwargs)
         finally:
             now = sys.gettrace()
             if now is None or now is self._hook:
-                sys.settrace(outer)
+                sys.settrace(self._outer)
             self._was_displaced |= now is not self._hook
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Tracer | None:
         inner: Tracer | None = None
-        if self._outer is not None:
-            inner = self._outer(frame, event, argument)
+        if (outer := self._outer) is not None:
+            self._outer = None  # as in Python, a hook that raises is removed
+            inner, self._outer = outer(frame, event, argument), outer
             sys.settrace(self._hook)  # coverage.py puts its own hook back when it is called
         code = frame.f_code
         if (known := self._is_followed.get(id(code))) is None:

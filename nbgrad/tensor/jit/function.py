@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import warnings
 from collections.abc import Callable, Hashable
 from types import MethodType
@@ -11,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from weakref import ref
 
 from nbgrad.compile.ir.node import Node
-from nbgrad.tensor.containers import unflatten
+from nbgrad.tensor.containers import found_by_name, saved_name, unflatten
 from nbgrad.tensor.guards import Watcher
 from nbgrad.tensor.jit.replay import Replay
 from nbgrad.tensor.jit.signature import Signature, signature
@@ -108,7 +107,11 @@ class Replays:
             variants.obstacle = trace.obstacle
             return self._let_stand(function, trace, variants)
         tensors = [source.tensor for source in trace.sources]
-        trace.undo()
+        try:
+            trace.undo()
+        except BaseException:
+            trace.undo()  # after Ctrl-C, none of the call's writes may be left
+            raise
         del trace, watcher  # they hold the old values, which could then not be overwritten in place
         variants.replays = [made, *variants.replays][:_MOST_REPLAYS]
         variants.obstacle, variants.repeats = None, 0
@@ -195,18 +198,10 @@ class Jit(Generic[Result]):
         return method
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        found: Any = sys.modules.get(self.__module__)
-        for name in getattr(self, "__qualname__", "").split("."):
-            found = getattr(found, name, None)
-        if found is self:  # its function goes by the same name, so only the name can be saved
-            return self.__qualname__  # type: ignore[attr-defined, no-any-return]
-        if (
-            isinstance(found, Jit)
-            and isinstance(self._function, MethodType)
-            and found._function is self._function.__func__
-        ):
-            return getattr, (self._function.__self__, self._function.__name__)
-        return Jit, (self._function,)  # the copy of a model must not replay the original's weights
+        function, found = self._function, found_by_name(self)
+        if isinstance(found, Jit) and isinstance(function, MethodType) and found._function is function.__func__:
+            return getattr, (function.__self__, function.__name__)
+        return saved_name(self) or (Jit, (function,))  # the copy of a model must not replay the original's weights
 
     @property
     def trace_count(self) -> int:

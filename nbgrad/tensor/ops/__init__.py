@@ -11,6 +11,7 @@ from nbgrad.tensor.ops.creation import Creation
 from nbgrad.tensor.ops.custom import CustomKernels
 from nbgrad.tensor.ops.display import Display
 from nbgrad.tensor.ops.einsum import Einsum
+from nbgrad.tensor.ops.exchange import Exchange
 from nbgrad.tensor.ops.hashing import Hashing
 from nbgrad.tensor.ops.indexing import Indexing
 from nbgrad.tensor.ops.linalg import LinearAlgebra
@@ -42,6 +43,7 @@ class Families(
     Attention,
     Autograd,
     Conversion,
+    Exchange,
     Convolution,
     Creation,
     CustomKernels,

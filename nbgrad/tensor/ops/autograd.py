@@ -3,9 +3,11 @@
 # mypy: disable-error-code="misc"
 from __future__ import annotations
 
+from functools import partial
 from weakref import ref
 
 from nbgrad.tensor import primitives
+from nbgrad.tensor.atomic import atomically
 from nbgrad.tensor.gradient import Vertex, along_history, along_values
 from nbgrad.tensor.history import History
 from nbgrad.tensor.mode import Tracking, mode
@@ -41,6 +43,12 @@ def _accumulate(tensor: Tensor, gradient: Tensor) -> None:
         total._history.saves = False
 
 
+def _accumulate_all(gradients: dict[Vertex, Tensor]) -> None:
+    for step, found in gradients.items():
+        if isinstance(step, History) and step.receiver and (tensor := step.receiver()) is not None:
+            _accumulate(tensor if mode.trace is None else mode.trace.stand_ins.of(tensor), found)
+
+
 @family
 class Autograd:
     @property
@@ -60,13 +68,18 @@ class Autograd:
         if self._parent is not None:
             leave_unseen_base(self)
         announce_change(self)
-        value, self._requires_grad = value_in(self), None if wanted is None else bool(wanted)
+        value, history, wanted = value_in(self), self._history, None if wanted is None else bool(wanted)
         if not wanted:
-            self._history = value.history = None
-        elif self._history is None or self._history.op is Mark.ABSENT:
-            self._history = History.parameter(value, self)
+            history = value.history = None
+        elif history is None or history.op is Mark.ABSENT:
+            history = History.parameter(value, self)
         else:
-            self.retain_grad()
+            history.receiver = ref(self)
+        self._requires_grad, self._history = wanted, history  # with no call between them, where Ctrl-C could land
+        if wanted:
+            for link in self._on_unfreezing:
+                if (listener := link()) is not None:
+                    listener()
 
     @property
     def grad(self: Tensor) -> Tensor | None:
@@ -81,6 +94,8 @@ class Autograd:
             raise RuntimeError(f"a gradient of shape {gradient.shape} does not match the tensor's {self.shape}")
         if mode.trace is not None:
             mode.trace.use_grad(self, reading=False)
+        if mode.undo_steps is not None:
+            mode.undo_steps.append(partial(setattr, self, "_grad", self._grad))
         self._grad = gradient
 
     def requires_grad_(self: Tensor, requires_grad: bool | None = True) -> Tensor:
@@ -132,9 +147,7 @@ class Autograd:
         if not self.requires_grad or self._history is None:
             raise RuntimeError("this tensor does not depend on one with requires_grad=True, so it has no gradient")
         with shared.lock, Tracking(mode.tracking, saving=False):
-            for step, found in along_history(self._history, seed, None).items():
-                if isinstance(step, History) and step.receiver and (tensor := step.receiver()) is not None:
-                    _accumulate(tensor if mode.trace is None else mode.trace.stand_ins.of(tensor), found)
+            atomically(partial(_accumulate_all, along_history(self._history, seed, None)))
         return self
 
     def gradient(

@@ -5,7 +5,8 @@ from __future__ import annotations
 
 import builtins
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any, overload
 
 import numpy as np
@@ -13,10 +14,12 @@ from numpy.typing import NDArray
 
 from nbgrad.compile.ir.dtype import BOOL
 from nbgrad.compile.ir.op import Op
+from nbgrad.devices.registry import DISK
 from nbgrad.tensor import primitives
 from nbgrad.tensor.arguments import to_axis
+from nbgrad.tensor.atomic import atomically
 from nbgrad.tensor.dtypes import DTypeLike, dtype_named, dtypes, to_dtype, unsigned
-from nbgrad.tensor.host import download, is_from_pytorch
+from nbgrad.tensor.host import download
 from nbgrad.tensor.mode import mode
 from nbgrad.tensor.realize import realize
 from nbgrad.tensor.tensor import Tensor, device_name, family, value_in
@@ -34,6 +37,13 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
     return download(value)
 
 
+def replace_with_gradient(tensor: Tensor, values: Tensor, gradient: Tensor | None) -> None:
+    def replace() -> None:
+        tensor.replace(values).grad = gradient
+
+    atomically(replace)
+
+
 def _restore(array: NDArray[Any], device: str, requires_grad: bool | None) -> Tensor:
     """Saved pickles call this, so its module, name and arguments are a format. A new one needs a new function."""
     return Tensor(array, device, requires_grad=requires_grad)
@@ -44,6 +54,22 @@ def _restore_sharded(
 ) -> Tensor:
     """A format, as `_restore` is."""
     return Tensor(Tensor(array, "CPU").shard(devices, axis).realize(), requires_grad=requires_grad)
+
+
+class _Data:
+    """`t.data()` is a method, as in tinygrad. `t.data = x` gives t the values of x, as in PyTorch."""
+
+    def __init__(self, method: Callable[[Tensor], memoryview]) -> None:
+        self.__wrapped__, self.__doc__ = method, method.__doc__
+        method.__qualname__ = "Tensor.data"
+
+    def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Callable[..., memoryview]:
+        return self.__wrapped__ if tensor is None else MethodType(self.__wrapped__, tensor)
+
+    def __set__(self, tensor: Tensor, values: Tensor) -> None:
+        if not isinstance(values, Tensor):
+            raise TypeError(f"a tensor's data can be set to a tensor, not to {type(values).__name__}: see assign()")
+        tensor.replace(values.detach())
 
 
 @family
@@ -83,35 +109,16 @@ class Conversion:
             raise RuntimeError(f"a tensor of shape {self.shape} is not one number")
         return self.numpy().item()
 
+    @_Data
     def data(self: Tensor) -> memoryview:
-        """A copy of the stored elements. bfloat16 and fp8, which Python has no format for, give their bits.
+        """A read-only copy of the stored elements. bfloat16 and fp8, which Python has no format for, give their bits.
 
         >>> bytes(Tensor([1, 2], dtype="uint8").data())
         b'\\x01\\x02'
         """
         array = to_array(self)
         is_foreign = self.dtype.is_narrow_float and self.dtype is not dtypes.half
-        return (array.view(unsigned(array.itemsize).numpy) if is_foreign else array).data
-
-    def __array__(self: Tensor, dtype: Any = None, copy: builtins.bool | None = None) -> NDArray[Any]:
-        if copy is False:
-            raise ValueError("an array made from a tensor is always a copy")
-        return np.asarray(self.numpy(), dtype)
-
-    def __dlpack__(self: Tensor, **kwargs: Any) -> Any:
-        return self.numpy().__dlpack__(**kwargs)
-
-    def __dlpack_device__(self: Tensor) -> tuple[builtins.int, builtins.int]:
-        return np.empty(0).__dlpack_device__()
-
-    @staticmethod
-    def from_dlpack(source: Any) -> Tensor:
-        """A copy of another library's array.
-
-        >>> Tensor.from_dlpack(np.arange(2.0)).tolist()
-        [0.0, 1.0]
-        """
-        return Tensor(source if is_from_pytorch(source) else np.from_dlpack(source))
+        return (array.view(unsigned(array.itemsize).numpy) if is_foreign else array).data.toreadonly()
 
     def __bool__(self: Tensor) -> builtins.bool:
         if self.numel() != 1:
@@ -131,16 +138,6 @@ class Conversion:
 
     def __format__(self: Tensor, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
-
-    def __reduce__(self: Tensor) -> tuple[Any, ...]:
-        if isinstance(self.device, str):
-            return _restore, (to_array(self), self.device, self.requires_grad)
-        if self.device.link:  # whoever loads it may be no rank
-            return _restore, (to_array(self), self.device[self.device.rank].partition("@")[0], self.requires_grad)
-        return _restore_sharded, (to_array(self), tuple(self.device), self.shard_axis, self.requires_grad)
-
-    def __deepcopy__(self: Tensor, memo: object) -> Tensor:
-        return type(self)(self, requires_grad=self.requires_grad)
 
     def numel(self: Tensor) -> builtins.int:
         """The number of elements.
@@ -191,7 +188,8 @@ class Conversion:
     def to(self: Tensor, device: Sequence[str] | DTypeLike | None = None, dtype: DTypeLike | None = None) -> Tensor:
         """The tensor on a device, or with a dtype. It is this same tensor if nothing changes.
 
-        The copy is made when the values are needed, and gradients flow back through it. A sharded tensor is gathered.
+        The copy is made when the values are needed or, from DISK, at once. Gradients flow back through it. A sharded
+        tensor is gathered.
 
         >>> Tensor([1]).to("cpu").device
         'CPU'
@@ -199,7 +197,8 @@ class Conversion:
         if not isinstance(device, str | tuple | list | None) or (isinstance(device, str) and dtype_named(device)):
             device, dtype = None, device
         cast = self if dtype is None else self.cast(dtype)  # first, since the other device may lack the old dtype
-        return cast if device is None else primitives.move(cast, device_name(device))
+        moved = cast if device is None else primitives.move(cast, device_name(device))
+        return moved.realize() if self.device == DISK != moved.device else moved  # before the file can change
 
     def to_(self: Tensor, device: str | None) -> Tensor:
         """Move this tensor, and its gradient, to a device.
@@ -209,10 +208,7 @@ class Conversion:
         """
         moved = self.to(device)
         if moved is not self:
-            self.replace(moved)
-            if self.grad is not None:
-                tensor: Tensor = self  # or the type checker takes `grad` for an attribute of this family
-                tensor.grad = self.grad.to(device)
+            replace_with_gradient(self, moved, None if self.grad is None else self.grad.to(device))
         return self
 
     def cast(self: Tensor, dtype: DTypeLike) -> Tensor:

@@ -140,4 +140,4 @@ class Indexing:
         return map(self.__getitem__, range(len(self)))
 
     def __contains__(self: Tensor, item: OperandLike) -> bool:
-        return bool(self.eq(item).sum())
+        return bool(self.eq(item).any())

@@ -6,10 +6,11 @@ from __future__ import annotations
 import math
 
 from nbgrad.compile.ir.combiner import ARGMAX, ARGMIN, MAXIMUM, MINIMUM, PRODUCT, SUM, Combiner
-from nbgrad.compile.ir.dtype import FLOAT32
+from nbgrad.compile.ir.dtype import FLOAT32, INT32, INT64, DType
+from nbgrad.compile.ir.size import capacity
 from nbgrad.tensor import primitives
 from nbgrad.tensor.arguments import Axes, to_axes, to_axis
-from nbgrad.tensor.dtypes import DTypeLike, accumulator, floating, to_dtype
+from nbgrad.tensor.dtypes import DTypeLike, accumulator, floating, to_dtype, total_dtype
 from nbgrad.tensor.tensor import Tensor, family, value_in
 
 
@@ -19,6 +20,15 @@ def reduce(combiner: Combiner, x: Tensor, axis: Axes, keepdim: bool) -> Tensor:
     axes = to_axes(axis, len(shape))
     result = primitives.reduce(combiner, x, axes)
     return primitives.reshape(result, [1 if i in axes else size for i, size in enumerate(shape)]) if keepdim else result
+
+
+def summing_dtype(x: Tensor, axis: Axes, result: DType) -> DType:
+    """The dtype in which to sum x for this result. Short sums of small integers are exact in 32 bits, and faster."""
+    if result is INT64 and x.dtype.itemsize < 4:
+        shape = value_in(x).shape
+        if capacity(shape[along] for along in to_axes(axis, len(shape))) * (int(x.dtype.highest) + 1) < 2**31:
+            return INT32
+    return accumulator(result)
 
 
 def _extreme(combiner: Combiner, x: Tensor, axis: Axes, keepdim: bool) -> Tensor:
@@ -38,23 +48,23 @@ def _position(combiner: Combiner, x: Tensor, axis: int | None, keepdim: bool) ->
 @family
 class Reductions:
     def sum(self: Tensor, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Tensor:
-        """The sum, made in 32 bits at least. A float returns to its own dtype, and an integer stays wide.
+        """The sum. That of integers or bools is int64. Floats are summed in 32 bits at least, and keep their dtype.
 
         >>> Tensor([[1, 2], [3, 4]]).sum(axis=1).tolist()
         [3, 7]
         """
         x = self if dtype is None else self.cast(dtype)
-        own = x.dtype
-        total = reduce(SUM, primitives.cast(x, accumulator(own)), axis, keepdim)
-        return primitives.cast(total, own) if own.is_float or dtype is not None else total
+        result = total_dtype(x.dtype) if dtype is None else x.dtype
+        total = reduce(SUM, primitives.cast(x, summing_dtype(x, axis, result)), axis, keepdim)
+        return primitives.cast(total, result)
 
     def prod(self: Tensor, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Tensor:
-        """The product, in this tensor's dtype unless another is given.
+        """The product. That of integers or bools is int64.
 
         >>> Tensor([[1, 2], [3, 4]]).prod(axis=0).tolist()
         [3, 8]
         """
-        x = self if dtype is None else self.cast(dtype)
+        x = self.cast(total_dtype(self.dtype) if dtype is None else dtype)
         return reduce(PRODUCT, x.cast(FLOAT32) if x.dtype.is_narrow_float else x, axis, keepdim).cast(x.dtype)
 
     def mean(self: Tensor, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Tensor:

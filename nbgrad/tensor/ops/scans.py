@@ -10,7 +10,8 @@ from nbgrad.compile.ir.dtype import FLOAT32
 from nbgrad.compile.ir.size import largest
 from nbgrad.tensor.arguments import to_axis
 from nbgrad.tensor.derivatives import reaches, shift
-from nbgrad.tensor.dtypes import DTypeLike, accumulator
+from nbgrad.tensor.dtypes import DTypeLike, total_dtype
+from nbgrad.tensor.ops.reductions import summing_dtype
 from nbgrad.tensor.primitives import pad, scan, strided, with_gradient
 from nbgrad.tensor.promotion import narrowed, widened
 from nbgrad.tensor.tensor import Tensor, family, value_in
@@ -42,16 +43,16 @@ class Scans:
         [1, 3, 6]
         """
         x = self if dtype is None else self.cast(dtype)
-        totals = _running_sum(x.cast(accumulator(x.dtype)), to_axis(axis, x.ndim))
-        return totals.cast(x.dtype) if x.dtype.is_float or dtype is not None else totals
+        result, axis = total_dtype(x.dtype) if dtype is None else x.dtype, to_axis(axis, x.ndim)
+        return _running_sum(x.cast(summing_dtype(x, axis, result)), axis).cast(result)
 
     def cumprod(self: Tensor, axis: int, dtype: DTypeLike | None = None) -> Tensor:
-        """The running product, in this tensor's dtype unless another is given.
+        """The running product, in the dtype that `prod` would give.
 
         >>> Tensor([2, 3, 4]).cumprod(0).tolist()
         [2, 6, 24]
         """
-        x = self if dtype is None else self.cast(dtype)
+        x = self.cast(total_dtype(self.dtype) if dtype is None else dtype)
         return scan(PRODUCT, x.cast(FLOAT32) if x.dtype.is_narrow_float else x, to_axis(axis, x.ndim)).cast(x.dtype)
 
     def cummax(self: Tensor, axis: int = 0) -> Tensor:

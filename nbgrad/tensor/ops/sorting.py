@@ -43,9 +43,9 @@ def _keys(x: Tensor) -> Tensor:
 
 def _by_counting(numbers: Tensor) -> Tensor:
     """Columns of distinct numbers, sorted. Each belongs after as many as are smaller."""
-    ranks = (numbers[:, None] < numbers).sum(0).contiguous()
+    ranks = (numbers[:, None] < numbers).sum(0, dtype="int32").contiguous()
     places = primitives.positions(numbers.shape, 0, numbers.device)
-    return (ranks[:, None] == places).where(numbers[:, None], 0).sum(0)
+    return (ranks[:, None] == places).where(numbers[:, None], 0).sum(0, dtype=numbers.dtype)
 
 
 def _by_network(numbers: Tensor, longest: int) -> Tensor:

@@ -3,11 +3,13 @@
 import subprocess
 import sys
 import textwrap
+import threading
 
 import numpy as np
 import pytest
 
 from nbgrad import Context, Device, GlobalCounters, Tensor
+from nbgrad.devices.cpu import memory
 from nbgrad.devices.limits import measured_limits
 from tests.oracle import sample
 
@@ -164,3 +166,22 @@ def test_a_kernel_reaches_its_constants_when_free_pages_lie_gigabytes_apart():
             spare.pop().close()  # room for a kernel's code, but for its constants only beyond the wall
             assert x.tolist() == [1] * size
     """)
+
+
+@pytest.mark.parametrize("name", ["nbgrad worker", "nbgrad launch"])
+def test_a_thread_that_cannot_start_is_named_as_the_cause(name, monkeypatch):
+    def start(thread, start=threading.Thread.start):
+        if thread.name == name:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    a = Tensor.ones(500, 500).contiguous().realize()
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with Context(THREADS=len(name) + 10), pytest.raises(RuntimeError, match=r"cannot start a thread.*THREADS=1"):
+        (a @ a + len(name)).exp().realize()
+
+
+def test_freed_blocks_of_ever_new_sizes_do_not_pile_up():
+    for nbytes in range(1000, 11_000):
+        memory.HostBuffer(nbytes)
+    assert len(memory._pool.free) + len(memory._pool.older) < 600

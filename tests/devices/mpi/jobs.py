@@ -14,6 +14,7 @@ import nbgrad
 from nbgrad import Tensor, nn
 from nbgrad.devices.report.events import events
 from nbgrad.devices.report.report import Record
+from nbgrad.devices.sharding import ranks
 from tests.tensor.sharding.programs import check
 from tests.tensor.sharding.training import TENSOR_PARALLEL, Training
 
@@ -25,6 +26,10 @@ def train(world, folder):
         training.run()
         nn.state.safe_save(training.state, folder / f"{name}{world.rank}.safetensors")
     collectives(world)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ranks, "MOST_BYTES", 50_001)
+        collectives(world)
+    own_parts(world)
     disagreements(world)
     clocks(world, folder)
 
@@ -41,13 +46,27 @@ def collectives(world):
     assert "only all ranks together can read" in repr(x.shard(world, 1).realize())
 
 
+def own_parts(world):
+    own = Tensor([[1.0, 2.0], [10.0, 20.0]][world.rank], requires_grad=True)
+    whole = own.shard(world, 0, part=True)
+    assert (whole.tolist(), whole.sum().item()) == ([1, 2, 10, 20], 33)
+    assert whole.square().sum().gradient(own)[0].tolist() == (own * 2).tolist()
+    Tensor.manual_seed(world.rank)  # new weights need no common seed
+    assert nn.Linear(2, 4).weight.realize().shard(world, 0).numpy().shape == (4, 2)
+
+
 def disagreements(world):
     x = Tensor([0, 1, 2, 9]).shard(world, 0).realize()
     with pytest.raises(IndexError, match="index 9"):
         Tensor([1.0, 2.0, 3.0]).shard(world)[x].sum().item()
     with pytest.raises(RuntimeError, match="Every rank must compute and read the same sharded tensors"):
         x.numpy() if world.rank else x.sum().item()
-    batch = Tensor([1.0] * (4 + 2 * world.rank)).shard(world, 0)  # as from loaders that end at different times
+    for own in ([1.0] * (4 + 2 * world.rank), [1.0 + 9 * world.rank, 2.0]):  # as from loaders that differ
+        with pytest.raises(RuntimeError, match=r"splitting different tensors.*shard\(world, 0, part=True\)"):
+            Tensor(own).shard(world, 0).sum().item()
+    with pytest.raises(RuntimeError, match=r"same shape and dtype, not int32\[1\] and int32\[2\]"):
+        Tensor([0] * (1 + world.rank)).shard(world, 0, part=True)
+    batch = Tensor.rand(4 + 2 * world.rank).shard(world, 0)
     for _ in ("lazy", "stored"):
         with pytest.raises(RuntimeError, match=r"on split axes of length [46], but .* of length [46]"):
             batch.mean().item()
@@ -82,6 +101,7 @@ JOBS = {
     "collectives": lambda world, _: collectives(world),
     "raise": lambda *given: fail(*given, lambda: 1 / 0),
     "exit": lambda *given: fail(*given, sys.exit),
+    "hard exit": lambda *given: fail(*given, lambda: os._exit(0)),
     "kill": lambda *given: fail(*given, lambda: os.kill(os.getpid(), signal.SIGKILL)),
 }
 

@@ -31,11 +31,16 @@ def test_two_ranks_train_to_one_processs_weights(one_process, tmp_path):
 
 @pytest.mark.parametrize(
     ("job", "said"),
-    [("raise", ["Rank 1 failed:", "in fail", "ZeroDivisionError"]), ("exit", ["but rank 1 has exited"]), ("kill", [])],
+    [
+        ("raise", ["Rank 1 failed:", "in fail", "ZeroDivisionError"]),
+        ("exit", ["but rank 1 has exited"]),
+        ("hard exit", ["Rank 1 ended without finishing"]),
+        ("kill", []),
+    ],
 )
 def test_a_rank_that_fails_ends_the_job_and_leaves_the_checkpoint_whole(job, said, tmp_path):
     printed, status = mpiexec(job, tmp_path)
-    assert status != 0 and all(text in printed for text in said), printed
+    assert (status != 0 or job == "hard exit") and all(text in printed for text in said), printed
     assert nn.state.safe_load(tmp_path / "last.safetensors")["x"].tolist() == [4.0, 5.0]
 
 

@@ -59,8 +59,8 @@ def test_extremes_of_0d_and_beside_an_empty_axis():
 @pytest.mark.parametrize("name", DTYPES)
 def test_every_dtype(name):
     x = Tensor(np.float32([[2, 3, 1], [4, 0, 4]]), dtype=name)
-    wide = {"bool": "int32", "int8": "int32", "int16": "int32", "uint8": "uint32", "uint16": "uint32"}.get(name, name)
-    results = {"sum": wide, "prod": name, "max": name, "min": name, "argmax": "int32", "argmin": "int32"}
+    wide = name if x.dtype.is_float or name == "uint64" else "int64"
+    results = {"sum": wide, "prod": wide, "max": name, "min": name, "argmax": "int32", "argmin": "int32"}
     assert {method: getattr(x, method)(1).dtype.name for method in results} == results
     assert x.mean().dtype is (x.dtype if x.dtype.is_float else dtypes.float32)
     ours = Tensor.stack([getattr(x, method)(1).double() for method in results])
@@ -103,3 +103,10 @@ def test_errors():
     compare_errors(lambda x: x.min(1), None, (2, 0))
     compare_errors(lambda x: x.argmax(), None, (2, 0))
     compare_errors(lambda x: x.argmax(1), None, ())
+
+
+def test_integers_do_not_wrap_before_64_bits():
+    assert Tensor.arange(100_000).sum().item() == Tensor.arange(100_000).cumsum()[-1].item() == 4_999_950_000
+    assert Tensor([16, 16], dtype="uint8").prod().item() == Tensor([16, 16], dtype="uint8").cumprod(0)[1].item() == 256
+    assert Tensor.full((17_000_000,), 255, dtype="uint8").sum().item() == 17_000_000 * 255
+    assert Tensor.full((65_537,), -32768, dtype="int16").sum().item() == 65_537 * -32768

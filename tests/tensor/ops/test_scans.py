@@ -71,7 +71,7 @@ def test_long_scans():
 def test_every_dtype(name):
     x = Tensor(np.float32([2, 3, 1, 0]), dtype=name)
     values, results = x.numpy().astype(np.float64), [running(scan, 0)(x) for scan in NAMES[:4]]
-    assert [result.dtype for result in results] == [x.sum().dtype, x.dtype, x.dtype, x.dtype]
+    assert [result.dtype for result in results] == [x.sum().dtype, x.prod().dtype, x.dtype, x.dtype]
     Tensor.realize(*results)
     for result, function in zip(results, (np.add, np.multiply, np.maximum, np.minimum), strict=True):
         np.testing.assert_array_equal(result.numpy(), function.accumulate(values))

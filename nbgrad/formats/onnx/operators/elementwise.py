@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 from nbgrad.formats.onnx.operators.registry import choose, operator
 from nbgrad.tensor import Tensor
+from nbgrad.tensor.dtypes import float_format
 from nbgrad.tensor.promotion import widened
 
 # fmt: off
 _METHODS: dict[str, Callable[..., Tensor]] = {
-    "Abs": Tensor.abs, "Neg": Tensor.neg, "Sign": Tensor.sign, "Reciprocal": Tensor.reciprocal, "Sqrt": Tensor.sqrt,
+    "Abs": Tensor.abs, "Neg": Tensor.neg, "Reciprocal": Tensor.reciprocal, "Sqrt": Tensor.sqrt,
     "Ceil": Tensor.ceil, "Floor": Tensor.floor, "Round": Tensor.round,
     "Exp": Tensor.exp, "Expm1": Tensor.expm1, "Log": Tensor.log, "Log1p": Tensor.log1p,
     "Sin": Tensor.sin, "Cos": Tensor.cos, "Tan": Tensor.tan,
@@ -31,6 +32,11 @@ _METHODS: dict[str, Callable[..., Tensor]] = {
 # fmt: on
 for _name, _method in _METHODS.items():
     operator(_name)(_method)
+
+
+@operator("Sign")
+def sign(x: Tensor) -> Tensor:
+    return x.isnan().where(x, x.sign())
 
 
 @operator("Div")
@@ -85,7 +91,13 @@ def mean(*operands: Tensor) -> Tensor:
 
 @operator("Clip")
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
-    return x if min is None and max is None else x.clamp(min, max).reshape(x.shape)
+    """The bounds default to the ends of the finite numbers. As in onnxruntime, one that is NaN does nothing."""
+    lowest, highest = (
+        (-(end := float_format(x.dtype)[1]), end) if x.dtype.is_float else (x.dtype.lowest, x.dtype.highest)
+    )
+    low, high = lowest if min is None else min, highest if max is None else max
+    raised = (x < low).where(low, x)
+    return (raised > high).where(high, raised).reshape(x.shape)
 
 
 @operator("LeakyRelu")

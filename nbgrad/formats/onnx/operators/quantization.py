@@ -121,6 +121,8 @@ def matmul_n_bits(
     packed: Tensor,
     scales: Tensor,
     zero_points: Tensor | None = None,
+    g_idx: Tensor | None = None,
+    bias: Tensor | None = None,
     *,
     K: int,
     N: int,
@@ -128,7 +130,10 @@ def matmul_n_bits(
     bits: int = 4,
     accuracy_level: int = 0,  # the least precision that will do
 ) -> Tensor:
-    """onnxruntime's product with weights of a few bits. Each of N rows is cut into blocks with a scale each."""
+    """onnxruntime's product with weights of a few bits. Each of N rows is cut into blocks with a scale each.
+
+    `g_idx` says which block each column is in, where they are not in order.
+    """
 
     def unpacked(rows: Tensor) -> Tensor:
         shifts = Tensor.arange(0, 8, one_of("bits", bits, 2, 4, 8), dtype=dtypes.uint8)
@@ -140,5 +145,10 @@ def matmul_n_bits(
         zeros = (zero_points.reshape(N, -1) if zero_points.dtype.is_float else unpacked(zero_points))[
             :, : scales.shape[1], None
         ]
-    weight = (unpacked(packed).unflatten(1, (-1, block_size)).float() - zeros) * scales
-    return (a @ weight.flatten(1)[:, :K].T).cast(a.dtype)
+    if g_idx is None:
+        whole = unpacked(packed).unflatten(1, (-1, block_size))
+    else:
+        whole, scales = unpacked(packed)[:, :K, None], scales[:, g_idx[:K]]
+        zeros = zeros if isinstance(zeros, int) else zeros[:, g_idx[:K]]
+    product = a @ ((whole.float() - zeros) * scales).flatten(1)[:, :K].T
+    return (product if bias is None else product + bias).cast(a.dtype)

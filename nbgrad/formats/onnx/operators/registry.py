@@ -41,6 +41,9 @@ class Operator:
             if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
         ]
 
+    def takes_input(self, position: int) -> bool:
+        return self._is_variadic or position < len(self._inputs)
+
     def reads_input(self, position: int) -> bool:
         """Whether it takes that input as Python numbers."""
         return position < len(self._inputs) and self._inputs[position][1] is not None
@@ -54,8 +57,6 @@ class Operator:
         if self._is_variadic:
             leading = [named.get(name) for name, _ in self._inputs]
             results = self.function(*leading, *inputs[len(leading) :], **attributes)
-        elif any(datum is not None for datum in inputs[len(self._inputs) :]):
-            raise NotImplementedError(f"nbgrad supports only its first {len(self._inputs)} inputs")
         else:
             results = self.function(**{**attributes, **named})
         return results if isinstance(results, tuple) else (results,)

@@ -5,32 +5,39 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nbgrad.formats.onnx.operators.movement import on_axis
 from nbgrad.formats.onnx.operators.registry import choose, one_of, operator
 from nbgrad.formats.onnx.operators.sampling import cubic, linear
-from nbgrad.tensor import Tensor, dtypes
+from nbgrad.tensor import Tensor
 from nbgrad.tensor.arguments import to_axis
 from nbgrad.tensor.promotion import widened
 
-_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "round_prefer_floor": lambda x: (x - 0.5).ceil(),
-    "round_prefer_ceil": lambda x: (x + 0.5).floor(),
-    "floor": Tensor.floor,
-    "ceil": Tensor.ceil,
+Places = NDArray[np.floating[Any]]
+#: onnxruntime takes a place that is this near to a half for a tie.
+_TIE = 1e-6
+
+_ROUNDINGS: dict[str, Callable[[Places], Places]] = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
+    "floor": np.floor,
+    "ceil": np.ceil,
 }
 
 
-def _origins(mode: str, old: int, new: int, scale: float, start: float, end: float) -> Tensor:
-    """Where each element of the new axis lies on the old one."""
-    at = Tensor.arange(new, dtype=dtypes.float64)
+def _origins(mode: str, old: int, new: int, scale: float, start: float, end: float, dtype: type) -> Any:
+    """Where each element of the new axis lies on the old one, with each step rounded to `dtype`."""
+    at = np.arange(new).astype(dtype)
     match mode:
         case "half_pixel":
             return (at + 0.5) / scale - 0.5
         case "half_pixel_symmetric":
-            return (old - new / scale) / 2 + (at + 0.5) / scale - 0.5
+            offset = dtype(old / 2) * (1 - new / (dtype(scale) * old))
+            return (offset + (at.astype(np.float64) + 0.5) / dtype(scale) - 0.5).astype(dtype)
         case "pytorch_half_pixel":
             return (at + 0.5) / scale - 0.5 if new > 1 else at
         case "align_corners":
@@ -98,13 +105,13 @@ def resize(
         length = x.shape[axis]
         if (size, scale, start, end) == (length, 1, 0, 1):
             continue
-        origins = _origins(coordinate_transformation_mode, length, size, scale, start, end)
+        # Scales are float32, and 1 / float32(1/3) is 3 only in float32. Which element is nearest depends on that.
+        precision = np.float32 if is_nearest else np.float64
+        places = _origins(coordinate_transformation_mode, int(length), size, scale, start, end, precision)
+        origins = Tensor(places, x.device)
         if is_nearest:
-            y = on_axis(
-                y,
-                axis,
-                choose("nearest_mode", nearest_mode, _ROUNDINGS)(origins).clamp(0, length - 1).int().contiguous(),
-            )
+            nearest = choose("nearest_mode", nearest_mode, _ROUNDINGS)(places.astype(np.float64))
+            y = on_axis(y, axis, Tensor(nearest.clip(0, int(length) - 1).astype(np.int32), x.device))
         else:
             weigh, reach = (linear, 1) if mode == "linear" else (partial(cubic, a=cubic_coeff_a), 2)
             stretch = max(1 / scale, 1) if antialias else 1
