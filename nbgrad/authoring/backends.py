@@ -38,6 +38,7 @@ class Backend(Spelling):
             device = add_device(name, partial(_Added, self))
             RENDERERS[device.target.dialect] = partial(spell, self)
             forget_programs()
+            shared.devices_added += 1
 
 
 class _Added:

@@ -31,6 +31,7 @@ KINDS = {
 #: It holds the tensors of files, and has no processor of its own, so it is not among the devices to choose from.
 DISK, _DISK_KIND = "DISK", Kind("nbgrad.devices.disk:DiskDevice")
 _added: dict[str, Device] = {}  # by users
+_groups: dict[DeviceNames, Device] = {}
 
 _NAME = re.compile(r"([A-Z]+)\s*(?::\s*([0-9]{1,4}))?")
 
@@ -57,19 +58,20 @@ def add_device(name: str, make: Callable[[str], Device]) -> Device:
     if kind == DISK or (kind in KINDS and kind not in _added):
         raise ValueError(f"{kind} is one of nbgrad's own devices. Choose another name.")
     _added[kind], KINDS[kind] = make(kind), Kind("")
+    for group in [group for group in _groups if kind in group]:
+        del _groups[group]
     return _added[kind]
 
 
 def open_device(name: str | DeviceNames) -> Device:
     """The device with this canonical name. Raises Unavailable if this machine does not have it."""
-    return _added.get(name) or _opened(name)  # type: ignore[arg-type]
+    if isinstance(name, DeviceNames):
+        return _groups.get(name) or _groups.setdefault(name, resolve_name("nbgrad.devices.sharding.group:Group")(name))
+    return _added.get(name) or _opened(name)
 
 
 @cache
-def _opened(name: str | DeviceNames) -> Device:
-    if isinstance(name, DeviceNames):
-        group: Device = resolve_name("nbgrad.devices.sharding.group:Group")(name)
-        return group
+def _opened(name: str) -> Device:
     kind, _, number = name.partition(":")
     found = _DISK_KIND if kind == DISK else KINDS[kind]
     opener = resolve_name(found.opener)

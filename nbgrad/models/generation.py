@@ -100,7 +100,7 @@ class LanguageModel(Decoder, Pretrained):
     def generate(self, prompt: str, max_new_tokens: int = ..., **options: Any) -> Iterator[str]: ...
     @overload
     def generate(self, prompt: Sequence[int] | Tensor, max_new_tokens: int = ..., **options: Any) -> Iterator[int]: ...
-    def generate(  # type: ignore[misc]
+    def generate(
         self,
         prompt: str | Sequence[int] | Tensor,
         max_new_tokens: int = 64,

@@ -30,7 +30,7 @@ def upload(data: Any, dtype: DType | None, device: str) -> Value:
     """A realised copy of numbers, nested sequences of them, bytes or an array."""
     if isinstance(data, bytes | bytearray):
         array = np.frombuffer(data, np.uint8 if dtype is None else dtype.numpy)
-    elif _has_dtype(type(data)):
+    elif _has_dtype(data.__class__):
         array = _as_array(data)
     elif isinstance(data, list | tuple) and _holds_arrays(data):
         array, dtype = _from_arrays(data, dtype)
@@ -80,7 +80,7 @@ def _from_arrays(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
     def converted(item: Any, depth: int) -> Any:
         if isinstance(item, list | tuple) and depth < _MOST_AXES:
             return [converted(part, depth + 1) for part in item]
-        if _has_dtype(type(item)):
+        if _has_dtype(item.__class__):
             found.add(own := to_dtype((array := _as_array(item)).dtype))
             return array.astype(np.float32) if own.is_narrow_float else array
         if isinstance(item, int | float | Bound):

@@ -35,6 +35,7 @@ class Shared:
         #: Tensors that were written to. The next realisation computes them too, or unread state would grow for ever.
         self.pending: dict[int, ref[Tensor]] = {}
         self.last_run = 0
+        self.devices_added = 0  # by users. A name may then mean another device than a `jit` was traced for
 
     def unlock(self) -> None:
         self.lock = threading.RLock()

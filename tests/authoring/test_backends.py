@@ -69,9 +69,10 @@ def test_registering_again_replaces_the_code(scalars):
             return super().operation(Op.SUB if op is Op.ADD and dtype.kind == "f" else op, dtype, *operands)
 
     x = Tensor([5.0], device="SCALARS").realize()
-    assert (x + 1).tolist() == [6]
+    fast, pair = jit(lambda x: x + 1), Tensor([5.0, 5.0]).shard(("SCALARS", "CPU"), 0).realize()
+    assert (x + 1).tolist() == fast(x).tolist() == [6] and (pair + 1).tolist() == [6, 6]
     Contrary().register(" scalars ")
-    assert (x + 1).tolist() == [4]
+    assert (x + 1).tolist() == fast(x).tolist() == [4] and (pair + 1).tolist() == [4, 6]
 
 
 def test_mistakes_are_named(scalars):

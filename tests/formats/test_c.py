@@ -203,10 +203,12 @@ def test_a_build_that_would_be_inaccurate_is_refused(build, capfd):
 def test_what_one_trace_cannot_serve_is_refused_and_nothing_changes(tmp_path):
     path, x, state, kept = tmp_path / "old.c", Tensor([1.0, 2.0]), Tensor([0.0, 0.0], requires_grad=True), []
     path.write_text("precious")
-    at = Variable("at", 0, 9).bind(3)
+    at, steps = Variable("at", 0, 9).bind(3), []
     cases = {
         "cannot read a tensor's values": (lambda x: state.assign(x).sum().item(), x),
         "keeps a new tensor": (lambda x: kept.append(x + 1) or x, x),
+        "changes Python state": (lambda x: x * len(steps.append(0) or steps), x),
+        "random numbers that are not": (lambda x: x + np.random.rand(), x),
         "returns no tensor": (lambda x: 3, x),
         "Give each its own tensor": (lambda a, b: a - b, x, x),
         "uses by itself": (lambda a: a - x, x),
@@ -221,6 +223,15 @@ def test_what_one_trace_cannot_serve_is_refused_and_nothing_changes(tmp_path):
     with pytest.raises(TypeError, match="a path and then example"):
         export(Tensor.exp, x)
     assert (path.read_text(), x.tolist(), state.tolist(), state.grad) == ("precious", [1, 2], [0, 0], None)
+
+
+def test_state_that_jit_could_not_guard_is_exported_as_it_is(build):
+    table = np.arange(3_000_000.0)
+
+    def function(x):
+        return x * float(table[7]), object()
+
+    build(function, Tensor([1.0])).assert_gives([Tensor([14.0])], np.float32([2.0]))
 
 
 def test_the_manuals_program_links_beside_another_model(tmp_path):

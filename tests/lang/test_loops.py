@@ -20,6 +20,18 @@ def test_lazy_inputs_and_readers(device):
     assert len(inputs) == 2 and inputs[1].tolist() == b.tolist()
 
 
+def test_an_array_may_have_a_name_that_the_generated_code_uses(device):
+    def total(acc, status, entry):
+        for i in lang.range(3):
+            running = lang.accumulator(0.0)
+            for k in lang.range(4):
+                running += status[i, k] * entry[k]
+            acc[i] = running
+
+    a, b = sample(3, 4), sample(4, seed=1)
+    assert_close(run(total, 3, a, b), a @ b)
+
+
 def test_several_outputs_come_from_one_launch(device):
     x = sample(5, 9)
     outputs = Tensor.empty(5), Tensor.empty(5), Tensor.empty(5, dtype=dtypes.int32)

@@ -111,7 +111,7 @@ class RankLink(Meetings):
 
     def require_equal(self, values: Array, shape: tuple[int, ...], axis: int) -> None:
         """Refuse to split tensors that differ, since most of each rank's would be lost."""
-        with self.together("split a tensor", (shape, zlib.crc32(values))) as said:
+        with self.together("split a tensor", (shape, zlib.crc32(values.reshape(-1).view(np.uint8).data))) as said:
             others = [rank for rank, theirs in enumerate(said) if theirs != said[0]]
         if others:
             raise RankError(

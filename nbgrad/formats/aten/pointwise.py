@@ -6,9 +6,10 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 from nbgrad.formats.aten.table import lower_all, lowers
-from nbgrad.tensor import Tensor
+from nbgrad.tensor import Tensor, primitives
 from nbgrad.tensor.promotion import Operand, result_type, to_tensor, widened
 
 _SAME_NAME = """
@@ -21,9 +22,9 @@ lower_all(
     {
         "mul.Tensor mul.Scalar": operator.mul,
         "div.Tensor div.Scalar": operator.truediv,
-        "div.Tensor_mode div.Scalar_mode": Tensor.div,
-        "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": operator.mod,
-        "fmod.Tensor fmod.Scalar": Tensor.fmod,
+        "div.Tensor_mode div.Scalar_mode": lambda a, b, mode: a.div(_divisor(a, b) if mode else b, mode),
+        "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": lambda a, b: a % _divisor(a, b),
+        "fmod.Tensor fmod.Scalar": lambda a, b: a.fmod(_divisor(a, b)),
         "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar": operator.pow,
         "bitwise_and.Tensor bitwise_and.Scalar": operator.and_,
         "bitwise_or.Tensor bitwise_or.Scalar": operator.or_,
@@ -48,6 +49,15 @@ lower_all(
         "view.dtype": Tensor.bitcast,
     }
 )
+
+
+def _divisor(a: Operand, b: Operand) -> Operand:
+    """PyTorch raises on dividing an integer by 0, where we would give 0."""
+    if result_type(a, b).is_float or (not isinstance(b, Tensor) and b != 0):
+        return b
+    divisor = b if isinstance(b, Tensor) else to_tensor(b, cast(Tensor, a), result_type(a, b))
+    is_zero = primitives.check((divisor == 0).int(), 0, 1, "ZeroDivisionError: an integer was divided by 0")
+    return (is_zero == 0).where(divisor, divisor.ones_like())
 
 
 def _compare(test: Callable[[Tensor, Operand], Tensor], a: Tensor, b: Operand) -> Tensor:

@@ -56,7 +56,7 @@ def trace_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: 
     labels = [label for label, leaf in _labelled_arguments(function, args, kwargs) if isinstance(leaf, Tensor)]
     realize(())
     for is_last in (False, True):
-        trace = Trace()
+        trace = Trace(for_export=True)
         try:
             trace.run(function, args, kwargs, Watcher(called.objects, trace.stand_ins.take_back), thorough=True)
             # Undoing a write outdates its tensor's views, so a second trace sees how each is made from its base.

@@ -16,7 +16,7 @@ from nbgrad.tensor.guards.check import Guards
 from nbgrad.tensor.guards.snapshot import Snapshot
 
 Result = TypeVar("Result")
-Tracer = Callable[[FrameType, str, Any], Any]
+Tracer = Callable[..., Any]  # of a frame, an event and its argument
 
 #: A message names the user's line, and not the one that it led to in these.
 _LIBRARIES = (objects.PACKAGE, "<frozen", *[sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")])

@@ -42,7 +42,8 @@ def signature(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     variables: list[Node] = []
     objects, leaves = [function], args
     if kwargs or not _FLAT.issuperset(map(type, args)):
-        key.append(flatten((args, kwargs), found := [], subclasses=objects))
+        found: list[Any] = []
+        key.append(flatten((args, kwargs), found, subclasses=objects))
         leaves = tuple(found)
     for leaf in leaves:
         if isinstance(leaf, Tensor):

@@ -56,14 +56,17 @@ class Source:
 
 def ambience() -> tuple[Any, ...]:
     """The choices outside a function that decide what it records."""
-    return settings.current(), mode.tracking, dtypes.default_float, dtypes.default_int
+    return settings.current(), mode.tracking, dtypes.default_float, dtypes.default_int, shared.devices_added
 
 
 class Trace:
-    """The core calls the first group of methods, as `mode.trace`."""
+    """The core calls the first group of methods, as `mode.trace`.
 
-    def __init__(self) -> None:
-        self.start, self.ambience = tick(), ambience()
+    A trace `for_export` takes Python's state as it is today, so state that no guard could cover is no obstacle to it.
+    """
+
+    def __init__(self, for_export: bool = False) -> None:
+        self.start, self.ambience, self.for_export = tick(), ambience(), for_export
         self.sources: list[Source] = []
         self.made: dict[int, ref[Tensor]] = {}
         self.comparisons: dict[tuple[Node, Test], bool] = {}  # how an expression compared with 0
@@ -209,6 +212,8 @@ class Trace:
         self.fixed.update(variable for bound in snapshot.bound for variable in variables_of(bound.size))
         problem = watcher.problem(self.guards)
         new = [x for x in self.results if not (isinstance(x, Tensor | slice) or is_plain(x) or snapshot.has(x))]
+        if self.for_export:
+            problem, new = None if snapshot.unguarded else problem, []
         watcher.close()
         if self.obstacle is not None:
             return

@@ -61,7 +61,7 @@ class Exchange:
         """`array + tensor` is ours to compute. Any other function is NumPy's, and `array += tensor` writes in place."""
         is_operator = method == "__call__" and not options and ufunc in _REFLECTED
         if is_operator and isinstance(first := inputs[0], np.ndarray | np.generic):
-            return getattr(self, f"__{_REFLECTED[ufunc]}__")(first if first.ndim else first[()])
+            return getattr(self, f"__{_REFLECTED[ufunc]}__")(first if first.ndim else np.asarray(first)[()])
         if any(isinstance(x, Tensor) for x in (*options.get("out", ()), *inputs[: method == "at"])):
             raise TypeError(f"np.{ufunc.__name__} cannot write to a tensor, of which it sees a copy: use assign()")
 

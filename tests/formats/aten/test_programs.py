@@ -271,3 +271,14 @@ def test_a_negated_view_keeps_its_sign():
 def test_a_missing_operator_with_effects_goes_by_its_own_name():
     with pytest.raises(Exception, match=r"aten::_linalg_check_errors \(line"):
         compiled(torch.linalg.inv)(randn(2, 2))
+
+
+@pytest.mark.parametrize(
+    "divide",
+    [torch.remainder, torch.fmod, torch.floor_divide, lambda a, b: a.div(b, rounding_mode="trunc"), lambda a, b: 7 % b],
+)
+def test_dividing_an_integer_by_zero_raises(divide):
+    fast, a, b = compiled(lambda a, b: divide(a, b)), torch.tensor([7, -7]), torch.tensor([2, -3])
+    assert torch.equal(fast(a, b), divide(a, b))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        fast(a, torch.tensor([2, 0]))

@@ -71,3 +71,13 @@ def test_a_long_scan_compiles_a_few_kernels():
 def test_a_scan_under_jit():
     runner, inputs = OnnxRunner(parse(SCAN)), {"start": Tensor([1.0, 2.0]), "x": Tensor.randn(2, 20).realize()}
     np.testing.assert_allclose(jit(runner)(inputs)["ys"].numpy(), runner(inputs)["ys"].numpy(), atol=1e-5)
+
+
+def test_the_branch_that_is_not_taken_gives_no_gradient():
+    runner = branching(ON_DATA, "Sqrt(x)")
+
+    def slope(x):
+        return runner({"x": x})["y"].sum().gradient(x)[0]
+
+    assert jit(slope)(Tensor([-1.0, 3.0])).tolist() == slope(Tensor([-1.0, 3.0])).tolist() == [-2, 6]
+    assert vmap(slope)(Tensor([[-1.0, 3.0]])).tolist() == [[-2, 6]]

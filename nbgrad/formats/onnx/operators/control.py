@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from nbgrad.formats.onnx.graph import Datum, Subgraph, tensors_in
 from nbgrad.formats.onnx.known import known, read
@@ -49,12 +50,26 @@ def _collected(steps: Sequence[Sequence[Tensor]], body: Subgraph, first: int) ->
 def if_else(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Datum, ...]:
     if (mode.trace is None and mode.mapping is None) or known(condition) is not None:
         return tuple(then_branch() if read(condition, "its condition").item() else else_branch())
-    pairs = list(zip(then_branch(), else_branch(), strict=True))
+    holds = condition.reshape(())
+    pairs = list(zip(_taken_if(holds, then_branch)(), _taken_if(~holds, else_branch)(), strict=True))
     if not all(isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape for a, b in pairs):
         raise RuntimeError(
             "its condition depends on data and its branches differ in shape, so it cannot run inside jit or vmap"
         )
-    return tuple(condition.reshape(()).where(a, b) for a, b in pairs)
+    return tuple(holds.where(a, b) for a, b in pairs)
+
+
+def _taken_if(holds: Tensor, branch: Subgraph) -> Subgraph:
+    """A branch that passes no gradient to what it reads unless it is taken, since 0 times its NaN would be NaN."""
+
+    def gated(datum: Datum) -> Any:
+        if isinstance(datum, list):
+            return list(map(gated, datum))
+        if datum is None or not datum.dtype.is_float or known(datum) is not None:
+            return datum
+        return holds.where(datum, datum.detach())
+
+    return Subgraph(branch.graph, {name: gated(branch.outer[name]) for name in branch.graph.captured})
 
 
 @operator("Loop")

@@ -31,7 +31,7 @@ _ROUNDINGS: dict[str, Callable[[Places], Places]] = {
 
 def _origins(mode: str, old: int, new: int, scale: float, start: float, end: float, dtype: type) -> Any:
     """Where each element of the new axis lies on the old one, with each step rounded to `dtype`."""
-    at = np.arange(new).astype(dtype)
+    at: Any = np.arange(new).astype(dtype)
     match mode:
         case "half_pixel":
             return (at + 0.5) / scale - 0.5
