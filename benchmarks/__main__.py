@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from benchmarks import compiling, fashion, growth, handwritten, models, ranks, viewing
+from benchmarks import compiling, fashion, growth, guards, handwritten, models, ranks, viewing
 from benchmarks.libraries import LIBRARIES
 from benchmarks.worker import EVERYTHING
 from nbgrad import Device
@@ -24,6 +24,7 @@ OTHERS = {
     "handwritten": handwritten.report,
     "compiling": compiling.report,
     "growth": growth.report,
+    "guards": guards.report,
     "viewing": viewing.report,
     "models": models.report,
     "fashion": fashion.report,
