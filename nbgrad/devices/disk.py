@@ -74,7 +74,10 @@ class OpenFile:
             else:
                 is_intact = self._stamp_now()[:2] == self._stamp[:2]
             if not is_intact:
-                raise OSError(f"{self.name} was written to after it was opened, so its tensors are lost: load it again")
+                cause = "was written to" if number < len(self._checksums) else "was touched or written to just"
+                raise OSError(
+                    f"{self.name} {cause} after it was opened, so its tensors may have changed: load it again"
+                )
             wanted = np.frombuffer(block, np.uint8)[max(start - first, 0) : start + len(memory) - first]
             memory[max(first - start, 0) :][: len(wanted)] = wanted
 

@@ -62,7 +62,7 @@ def _unpickled(path: Path, room: int) -> Any:
             file.seek(0)
             # Leaving the block takes its names away, so those that the user has allowed are not among them.
             already = torch.serialization.get_safe_globals()
-            with torch.serialization.safe_globals([entry for entry in ALLOWED if entry not in already]):
+            with torch.serialization.safe_globals([x for x in (*ALLOWED, type(torch.__version__)) if x not in already]):
                 return torch.load(file, map_location="cpu", weights_only=True)
         except _Refused as refused:
             raise ValueError(f"{path} {refused}") from None

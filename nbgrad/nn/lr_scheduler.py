@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from nbgrad.nn.optim import LAMB, LARS
-from nbgrad.nn.optimizer import Optimizer, OptimizerGroup, Scheduled
+from nbgrad.nn.optimizer import Optimizer, OptimizerGroup
 from nbgrad.nn.state import Version
 from nbgrad.tensor import Tensor, dtypes
 from nbgrad.tensor.atomic import atomically
@@ -86,9 +86,12 @@ class LRScheduler(ABC):
         rates = atomically(write)
         if self._momentum_at(self.steps) is not None:
             for member in self._members():
-                name = "momentum" if isinstance(member, LARS) else "b1"
-                if getattr(getattr(member, name), "formula", None) != self._momentum:
-                    setattr(member, name, Scheduled(self._momentum))
+                if member._momentum == self._momentum:
+                    continue
+                if isinstance(member, LARS):
+                    member.momentum = self._momentum  # which makes its velocities, if it had no momentum
+                else:
+                    member._momentum = self._momentum
         self.steps.realize(*rates)
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from nbgrad.nn.optimizer import Change, Optimizer, OptimizerGroup, Scheduled, check_range
+from nbgrad.nn.optimizer import Change, Optimizer, OptimizerGroup, check_range
 from nbgrad.nn.state import LaterState
 from nbgrad.tensor import Tensor, dtypes, primitives
 
@@ -19,12 +19,8 @@ def _trust(weight: Tensor, direction: Tensor, coefficient: float = 1.0, decay: f
     return ((size > 0) & (length > 0)).where(coefficient * size / (length + decay * size), 1)
 
 
-def _now(setting: float | Scheduled) -> float | Tensor:
-    return setting.formula() if isinstance(setting, Scheduled) else setting
-
-
-def _is_on(momentum: float | Scheduled | Tensor) -> bool:
-    return isinstance(momentum, Scheduled | Tensor) or momentum != 0
+def _is_on(momentum: object) -> bool:
+    return isinstance(momentum, Tensor) or callable(momentum) or momentum != 0
 
 
 class LARS(Optimizer):
@@ -42,7 +38,6 @@ class LARS(Optimizer):
     """
 
     _running = ("velocity",)
-    momentum: float | Scheduled
 
     def __init__(
         self,
@@ -63,13 +58,18 @@ class LARS(Optimizer):
         self.momentum, self.weight_decay, self.ns_steps, self.ns_params = momentum, weight_decay, ns_steps, ns_params
         self.nesterov, self.classic, self.pre_wd, self.tcoef = nesterov, classic, pre_wd, tcoef
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "momentum" and _is_on(value) and not self.velocity:
+    @property
+    def momentum(self) -> float:
+        return self._read_momentum()
+
+    @momentum.setter
+    def momentum(self, momentum: float | Callable[[], Tensor]) -> None:
+        if _is_on(momentum) and not self.velocity:
             self.velocity = [LaterState(zeros, requires_grad=False) for zeros in self._zeros()]
-        super().__setattr__(name, value)
+        self._momentum = momentum
 
     def _updates(self, changes: Sequence[Change]) -> Iterator[Sequence[Tensor]]:
-        momentum = _now(self.momentum)
+        momentum = self._momentum_now()
         return (self._update(*change, momentum) for change in changes)
 
     def _update(
@@ -159,7 +159,6 @@ class LAMB(Optimizer):
     """
 
     _running = ("m", "v")
-    b1: float | Scheduled
 
     def __init__(
         self,
@@ -189,7 +188,15 @@ class LAMB(Optimizer):
         return [Tensor(place, self.lr.device, dtypes.int32) for place in range(count)].__getitem__
 
     @property
-    def betas(self) -> tuple[float | Scheduled, float]:
+    def b1(self) -> float:
+        return self._read_momentum()
+
+    @b1.setter
+    def b1(self, b1: float | Callable[[], Tensor]) -> None:
+        self._momentum = b1
+
+    @property
+    def betas(self) -> tuple[float, float]:
         return self.b1, self.b2
 
     @betas.setter
@@ -206,7 +213,7 @@ class LAMB(Optimizer):
         mask = [place in stepping for place in range(len(self.params))]
         steps = self.steps.assign(self.steps + (1 if all(mask) else mask)).cast(self.lr.dtype)
         # 1 / (1 - bᵗ) makes up for an average's start at zero.
-        b1, b2 = _now(self.b1), self.b2
+        b1, b2 = self._momentum_now(), self.b2
         logarithms = [b.log() if isinstance(b, Tensor) else math.log(b) if b else -math.inf for b in (b1, b2)]
         factors = [-1 / (steps * logarithm).expm1() for logarithm in logarithms]
         for place, weight, gradient, lr in changes:

@@ -38,21 +38,6 @@ def _forget_gradients(parameters: list[Tensor]) -> None:
     atomically(forget)
 
 
-class Scheduled:
-    """A momentum that a scheduler varies. It is a formula of that one's step count, so there is nothing to save."""
-
-    def __init__(self, formula: Callable[[], Tensor]) -> None:
-        self.formula = formula
-
-    def item(self) -> float:
-        return float(self.formula().item())
-
-    __float__ = item
-
-    def __repr__(self) -> str:
-        return f"<scheduled, now {self.item():.6g}>"
-
-
 def _step_or_stay(optimizer: Optimizer | OptimizerGroup) -> None:
     """A step that is interrupted while it is recorded, or that fails on a bad label say, has overwritten nothing."""
     values = [(tensor, value_in(tensor)) for tensor in get_parameters(optimizer)]
@@ -86,6 +71,8 @@ class Optimizer(ABC):
     Setting `lr` writes to its tensor, so a jitted step is not traced again. State is kept in float32 at least.
     """
 
+    #: A number or, where a scheduler varies it, a formula of that one's step count, so that there is nothing to save.
+    _momentum: float | Callable[[], Tensor] = 0.0
     #: The rate from before any scheduler changed it.
     initial_lr: Tensor | None = None
     #: All the floats that it was given, while any of them is frozen.
@@ -146,6 +133,13 @@ class Optimizer(ABC):
             self.lr.assign(value)
         else:
             super().__setattr__(name, value)
+
+    def _momentum_now(self) -> float | Tensor:
+        return self._momentum() if callable(self._momentum) else self._momentum
+
+    def _read_momentum(self) -> float:
+        now = self._momentum_now()
+        return float(now.item()) if isinstance(now, Tensor) else now
 
     def _zeros(self) -> list[Tensor]:
         """A running value for each parameter."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nbgrad.compile.ir.dtype import DType
@@ -58,17 +58,6 @@ def unflatten(nest: Nest | None, leaves: Iterator[Any]) -> Any:
     if issubclass(kind, tuple):
         return tuple.__new__(kind, items)
     return _filled(kind.__new__(kind), nest.keys, items)  # a constructor might want other arguments
-
-
-def exchange(thing: Any, replacement: Callable[[Any], Any]) -> Any:
-    """Replace each leaf, in place wherever a container can be changed."""
-    if (contents := opened(thing)) is None:
-        return replacement(thing)
-    keys, old = contents
-    new = [exchange(item, replacement) for item in old]
-    if all(a is b for a, b in zip(old, new, strict=True)):
-        return thing
-    return tuple.__new__(type(thing), new) if isinstance(thing, tuple) else _filled(thing, keys, new)
 
 
 def found_by_name(wrapper: Any) -> Any:

@@ -210,10 +210,7 @@ def test_what_one_trace_cannot_serve_is_refused_and_nothing_changes(tmp_path):
         "changes Python state": (lambda x: x * len(steps.append(0) or steps), x),
         "random numbers that are not": (lambda x: x + np.random.rand(), x),
         "returns no tensor": (lambda x: 3, x),
-        "Give each its own tensor": (lambda a, b: a - b, x, x),
-        "uses by itself": (lambda a: a - x, x),
         "gradient from the call before": (lambda x: (x * state).sum().backward(), x),
-        "argument that is a view": (lambda row: row.assign(row + 1), x[:1]),
         "where at is 3 may not hold from 0 to 9": (lambda x, at: x + 1 if at < 5 else x, x, at),
         "CPU and PYTHON": (lambda x: x.to("PYTHON") + 1, x),
     }
@@ -223,6 +220,11 @@ def test_what_one_trace_cannot_serve_is_refused_and_nothing_changes(tmp_path):
     with pytest.raises(TypeError, match="a path and then example"):
         export(Tensor.exp, x)
     assert (path.read_text(), x.tolist(), state.tolist(), state.grad) == ("precious", [1, 2], [0, 0], None)
+
+
+def test_an_example_may_be_another_example_or_a_weight(build):
+    w = Tensor([1.0])
+    build(lambda a, b: a - b * w, w, w).assert_gives([Tensor([3.0])], np.float32([5]), np.float32([2]))
 
 
 def test_state_that_jit_could_not_guard_is_exported_as_it_is(build):

@@ -140,3 +140,9 @@ def test_resumes_from_a_state_dict():
 def test_errors(make, match):
     with pytest.raises(ValueError, match=match):
         make(optim.SGD([Tensor([0.0])]))
+
+
+def test_a_cycled_momentum_reads_as_a_number():
+    optimizer = optim.Adam([Tensor([1.0])])
+    lr_scheduler.OneCycleLR(optimizer, 0.1, 10)
+    assert f"{optimizer.b1:.2f} {optimizer.betas[0] * 2:.1f}" == "0.95 1.9"

@@ -26,15 +26,15 @@ def test_a_function_is_traced_once_for_each_signature():
     first, second = Tensor([1.0, -2.0]), Tensor([3.0, 4.0])
     assert f(first, second).tolist() == [4, 0]
     assert f(second, first + 1).tolist() == [7, 0]
-    assert f(first, first).tolist() == [2, 5]
     assert f.trace_count == 1
     assert f(Tensor([2.0]), second).tolist() == [7, 9]
     assert f(first.int(), second.int()).dtype is dtypes.int32
     assert f(first, second).tolist() == [4, 0]
     assert f.trace_count == 3
+    assert f(first, first).tolist() == [2, 5]
     f.reset()
     f(first, second)
-    assert f.trace_count == 4 and TinyJit is jit
+    assert f.trace_count == 5 and TinyJit is jit
 
 
 def test_a_replay_computes_its_results_at_once():

@@ -35,6 +35,9 @@ class Mode(enum.Enum):
     ONE, TWO = 1, 2
 
 
+Bits = enum.IntEnum("Bits", "A B C D E")
+
+
 class Slotted:
     __slots__ = ("k",)
 
@@ -182,6 +185,57 @@ def in_an_enum():
     return lambda: holder.mode.value, lambda k: setattr(holder, "mode", Mode(1 + k % 2))
 
 
+def in_an_int_enum():
+    holder = SimpleNamespace(bits=Bits(1))
+    return lambda: 2**holder.bits, lambda k: setattr(holder, "bits", Bits(k))
+
+
+def behind_a_property():
+    inner = SimpleNamespace(k1=1)
+    outer = type("Outer", (), {"inner": property(lambda self: inner)})()
+    return lambda: getattr(outer.inner, f"k{1}"), lambda k: setattr(inner, "k1", k)
+
+
+def in_a_cleared_cache():
+    source = SimpleNamespace(k=1)
+    cached = functools.lru_cache(lambda: source.k)
+    cached()
+    return lambda: cached(), lambda k: (setattr(source, "k", k), cached.cache_clear(), cached())
+
+
+def in_a_pattern():
+    options = Options(1)
+
+    def read():
+        match options:
+            case Options(factor):
+                return factor
+
+    return read, lambda k: setattr(options, "k", k)
+
+
+def in_a_polynomial():
+    polynomial = np.polynomial.Polynomial([1])
+    return lambda: int(polynomial(0)), lambda k: polynomial.coef.fill(k)
+
+
+def in_a_length():
+    data = [{}]
+    return lambda: len(data), lambda k: data.append({})
+
+
+def renamed(holder):
+    rows = holder["rows"]
+    for row in rows: total = row.k  # fmt: skip # noqa: E701
+    return total
+
+
+def through_a_local():
+    row = SimpleNamespace()
+    holder = {"rows": [row]}
+    return lambda: renamed(holder), in_attribute(row)[1]
+
+
 #: Each makes some state, and gives a function that reads it and one that changes it.
 STATES = {
     "attribute": lambda: in_attribute(SimpleNamespace()),
@@ -194,6 +248,10 @@ STATES = {
     "computed name": lambda: in_attribute(Base(), lambda holder: getattr(holder, chr(107))),
     "vars": lambda: in_attribute(Base(), lambda holder: sum(vars(holder).values())),
     "attrgetter": lambda: in_attribute(Base(), operator.attrgetter("k")),
+    "compared": lambda: in_attribute(SimpleNamespace(), lambda holder: int(holder == SimpleNamespace(k=3))),
+    "constant key": lambda: in_item({}, "k", lambda table: table["k"]),
+    "get": lambda: in_item({}, "k", lambda table: table.get("k", 0)),
+    "absent key": lambda: (lambda table: (lambda: table.get("k", 1), lambda k: table.update(k=k)))({}),
     "list": lambda: in_item([0, 0], 1),
     "long list": lambda: in_item([0] * 20_000, -1),
     "dict": lambda: in_item({}, ("a", 0)),
@@ -220,7 +278,8 @@ STATES = {
         for make in (
             *(in_class, hiding_a_class_attribute, in_cell, in_default, in_code, in_context_variable, behind_a_cache),
             *(behind_getattr, in_a_set, in_the_environment, in_an_imported_module, in_a_partial, in_a_shape),
-            *(as_a_method, as_a_class, in_a_named_tuple, in_an_enum),
+            *(as_a_method, as_a_class, in_a_named_tuple, in_an_enum, in_an_int_enum, behind_a_property),
+            *(in_a_cleared_cache, in_a_pattern, in_a_polynomial, in_a_length, through_a_local),
         )
     },
 }
@@ -345,6 +404,32 @@ def test_what_the_function_does_not_read_may_change():
     for step in model.batches:
         model.losses.append(f(Tensor(step)).item())
     assert model.losses == [4 * step for step in range(9)] and f.trace_count == 1
+
+
+def test_a_neighbour_of_what_it_reads_may_change():
+    data = np.zeros((6000, 784), np.float32)
+    trainer = SimpleNamespace(step=0, optimizer=SimpleNamespace(step=lambda x: x + 1), log=sys.stdin)
+    config = {"scale": 2, "epoch": 0, "rows": [{"label": n} for n in range(200_000)]}
+    f = jit(lambda x: trainer.optimizer.step(x.log()) * config["scale"] * len(data) * data.ndim + len(config["rows"]))
+    for trainer.step in range(4):
+        config["epoch"] = data[0, 0] = trainer.step
+        assert f(Tensor(1.0)).item() == 224_000
+    assert f.trace_count == 1
+
+
+def test_a_tensor_argument_has_its_own_attributes_and_identity():
+    a, b = Tensor(1), Tensor(1)
+    a._factor, b._factor, table, frozen = 2, 3, {a: 5}, {id(a)}
+    for function in (
+        lambda p, q: p * p._factor,
+        lambda p, q: p * 2 if p is q else p * 3,
+        lambda p, q: p * table.get(p, 7),
+        lambda p, q: p * (2 if id(p) in frozen else 3),
+        lambda p, q: p * (2 if q is a else 3),
+    ):
+        for calls in itertools.permutations([(a, a), (a, b), (b, a), (b, b)], 2):
+            f = jit(function)
+            assert [f(*call).item() for call in calls] == [function(*call).item() for call in calls]
 
 
 def test_a_number_that_keeps_changing_compiles_nothing_more():
@@ -496,6 +581,14 @@ def test_threads_that_trace_at_once_lose_no_write(functions):
     steps = [jit(lambda: total.assign(total + 1)) for _ in range(functions)]
     in_threads(*[lambda n=n: [steps[n % functions]() for _ in range(50)] for n in range(4)])
     assert total.item() == 200
+
+
+def test_threads_lose_no_write_in_a_function_that_is_not_replayed():
+    total, calls = Tensor([0]), []
+    step = jit(lambda: (calls.append(0), total.assign(total + 1))[0])
+    with warnings.catch_warnings(action="ignore"):
+        in_threads(*[lambda: [step() for _ in range(50)]] * 4)
+    assert total.item() == len(calls) == 200
 
 
 def test_a_function_may_wait_for_a_thread_that_computes():

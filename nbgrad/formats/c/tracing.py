@@ -14,9 +14,8 @@ from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.order import in_order
 from nbgrad.compile.ir.size import Shape, Symbolic
 from nbgrad.tensor import Tensor
-from nbgrad.tensor.containers import Nest, flatten
+from nbgrad.tensor.containers import Nest, flatten, unflatten
 from nbgrad.tensor.guards import Watcher
-from nbgrad.tensor.jit.conditions import Conditions
 from nbgrad.tensor.jit.signature import signature
 from nbgrad.tensor.jit.trace import Source, Trace
 from nbgrad.tensor.mode import mode
@@ -52,13 +51,14 @@ class Traced:
 def trace_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
     if mode.trace is not None or mode.mapping is not None:
         raise RuntimeError("cannot export from inside jit or vmap")
+    args, kwargs = _with_own_tensors((args, kwargs))
     called = signature(function, args, kwargs)
     labels = [label for label, leaf in _labelled_arguments(function, args, kwargs) if isinstance(leaf, Tensor)]
     realize(())
     for is_last in (False, True):
         trace = Trace(for_export=True)
         try:
-            trace.run(function, args, kwargs, Watcher(called.objects, trace.stand_ins.take_back), thorough=True)
+            trace.run(function, args, kwargs, Watcher(called.objects), thorough=True)
             # Undoing a write outdates its tensor's views, so a second trace sees how each is made from its base.
             if is_last or not _reads_a_view_of_state(trace):
                 traced = _sort(trace, labels, called.variables)
@@ -67,6 +67,14 @@ def trace_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: 
             trace.undo()
     realize(traced.held)
     return traced
+
+
+def _with_own_tensors(examples: Any) -> Any:
+    """In C each argument has memory of its own, even if its example is a view, another example or a weight."""
+    leaves: list[Any] = []
+    nest = flatten(examples, leaves)
+    copies = (x.detach().clone().requires_grad_(x._requires_grad) if isinstance(x, Tensor) else x for x in leaves)
+    return unflatten(nest, copies)
 
 
 def _reads_a_view_of_state(trace: Trace) -> bool:
@@ -114,10 +122,6 @@ def _obstacles(trace: Trace, variables: list[Node], written: list[Source], order
     sources = trace.sources
     if not order:
         yield "it returns no tensor, and writes to none"
-    if any(source.first != source.number and sources[source.first].origin is None for source in sources):
-        yield "one example is also another argument, or a tensor that it uses by itself. Give each its own tensor"
-    if Conditions(trace, variables).writes_are_shared([source.tensor for source in sources]):
-        yield "it writes to, or to the base of, an argument that is a view"
     if any(type(value.device) is not str for value in order):
         yield "it uses sharded tensors"
     if len(devices := {value.device for value in order}) > 1:

@@ -3,8 +3,8 @@
 `jit` and users' rules both cache what a function did, and both use these to know when that has gone stale.
 
 - `watcher` runs the function under Python's tracing hook, and is told of each line before that line runs.
-- `bytecode` says which names a line mentions.
-- `snapshot` follows those names from the function and its arguments, and writes a guard for each thing that it meets.
+- `bytecode` says what a line may read, mostly as access paths, and `paths` follows those.
+- `snapshot` holds the objects that have been reached from the function and its arguments, and writes a guard for each.
 - `objects` says what can be read from each kind of object, and which kinds hide their state.
 - `check` compiles the guards into one function.
 

@@ -45,6 +45,7 @@ _PURE = frozenset(
     | {"bisect", "heapq", "json", "sre", "string", "weakref", "decimal", "datetime", "statistics", "hashlib", "array"}
     | {"binascii", "zlib", "unicodedata", "warnings", "contextvars", "typing", "re", "numpy", "ml_dtypes", "nbgrad"}
 )
+_PURE_FUNCTIONS = frozenset({"fspath", "_path_normpath", "_path_splitroot_ex"})
 #: The functions in those packages that do read or write something else.
 IMPURE = frozenset(
     {"open", "input", "eval", "exec", "globals", "__import__", "import_module", "now", "utcnow", "today"}
@@ -68,7 +69,9 @@ _FROZEN = (
     types.WrapperDescriptorType,
     types.ClassMethodDescriptorType,
 )
-BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
+BUFFERS = (np.ndarray, np.void, bytearray, array.array, memoryview)
+#: Kinds whose length can be taken without running any of the user's code.
+SIZED = (list, tuple, dict, OrderedDict, defaultdict, deque, set, frozenset, np.ndarray, bytearray)
 
 Reader = Callable[[Any], Iterable[Any]]
 
@@ -79,6 +82,25 @@ def is_plain(thing: object) -> bool:
     if kind is tuple:
         return all(map(is_plain, thing))  # type: ignore[call-overload]
     return kind in _PLAIN or (issubclass(kind, np.generic | np.dtype) and kind is not np.void)
+
+
+def is_frozen(base: type) -> bool:
+    """Whether objects of a class that is written in C, such as int, never change."""
+    return issubclass(base, _FROZEN)
+
+
+def library_state(thing: object) -> list[str]:
+    """The attributes that a library whose code is not followed will compute from, as `Polynomial` does from `coef`."""
+    package = _package_of(type(thing).__module__)
+    if package not in ("numpy", "tqdm") or native_base(type(thing)) not in (object, np.ndarray):
+        return []
+    names = attributes_of(thing) if type(thing).__dictoffset__ else {}
+    return [name for name in names if (name == "iterable" if package == "tqdm" else not name.startswith("__"))]
+
+
+def attributes_of(thing: Any) -> dict[str, Any]:
+    """An object's `__dict__`, found without running any code of its class."""
+    return native_base(type(thing)).__getattribute__(thing, "__dict__")  # type: ignore[no-any-return, call-arg]
 
 
 def same(now: Any, then: Any) -> bool:
@@ -135,8 +157,7 @@ def _cached(wrapper: Any) -> list[Any]:
     held = [x for x in gc.get_referents(wrapper) if x is not vars(wrapper) and not isinstance(x, type)]
     results = [x for table in held if type(table) is dict for x in table.values()]
     parts = [*results, *(x for x in held if type(x) is not dict)]
-    # A plain result stays what it was for as long as it is cached, and the order changes with every hit.
-    return sorted((x for x in parts if not is_plain(x) and type(x).__name__ != "_lru_list_elem"), key=id)
+    return sorted((x for x in parts if type(x).__name__ != "_lru_list_elem"), key=id)  # each hit changes their order
 
 
 #: For each kind of container, what gives its items without running any code of a subclass.
@@ -155,11 +176,11 @@ READERS: dict[type, Reader] = {
     **dict.fromkeys((staticmethod, classmethod), lambda method: [method.__func__]),
     **dict.fromkeys((operator.attrgetter, operator.itemgetter, operator.methodcaller), gc.get_referents),
     weakref.ref: lambda link: [weakref.ref.__call__(link)],
-    contextvars.ContextVar: lambda variable: [variable.get(None)],
+    contextvars.ContextVar: lambda variable: [variable.get(NotImplemented)],
     type(functools.cache(id)): _cached,
 }
 #: Kinds that are written in C, and yet are no more than their attributes.
-_TRANSPARENT = (object, types.SimpleNamespace, threading.local, ModuleType, types.FunctionType, BuiltinFunctionType)
+_TRANSPARENT = (object, types.SimpleNamespace, threading.local, ModuleType, types.FunctionType)
 
 
 def is_random_generator(thing: object) -> bool:
@@ -176,18 +197,18 @@ def hidden_state(thing: Any) -> str | None:
     base = native_base(kind)
     if is_native_class or (base is kind and kind.__name__.endswith(("function", "or_method", "Dispatcher"))):
         return _impure_function(thing, is_native=kind is not types.FunctionType)
-    if base in READERS or base in _TRANSPARENT or issubclass(base, (type, BaseException, *_FROZEN, *BUFFERS)):
+    if (
+        base in READERS
+        or base in _TRANSPARENT
+        or issubclass(base, (type, BuiltinFunctionType, BaseException, *_FROZEN, *BUFFERS))
+    ):
         return None
     if issubclass(kind, io.IOBase):
         return None if thing is sys.stdout or thing is sys.stderr else "a file"
     if hasattr(kind, "__next__"):
         return "an iterator"
-    if is_random_generator(thing) or _package_of(base.__module__).lstrip("_") in _PURE - {
-        "builtins",
-        "weakref",
-        "hashlib",
-        "zlib",
-    }:
+    has_hidden_state = {"builtins", "weakref", "hashlib", "zlib"}  # though their functions are pure
+    if is_random_generator(thing) or _package_of(base.__module__).lstrip("_") in _PURE - has_hidden_state:
         return None
     return f"a {base.__name__}, whose state Python cannot see"
 
@@ -200,7 +221,7 @@ def _impure_function(function: Any, is_native: bool) -> str | None:
     elif owner is not None and not isinstance(owner, ModuleType):  # a method, whose object speaks for it
         is_impure = isinstance(owner, type) and name in IMPURE
     else:
-        is_impure = name in IMPURE or _package_of(module).lstrip("_") not in _PURE
+        is_impure = name in IMPURE or (_package_of(module).lstrip("_") not in _PURE and name not in _PURE_FUNCTIONS)
     if not is_impure:
         return None
     return "the clock" if module == "time" else f"{name}(), which may do something else each time"

@@ -1,11 +1,13 @@
 """The objects that a running function can reach, each noted before the function can have changed it.
 
-The walk starts at the function and its arguments. It enters a container at once, but takes an attribute, a global or an
-enclosing variable only when a line that mentions its name is about to run. Each step leaves a guard.
+The walk starts at the function and its arguments. It takes an attribute, an item, a global or an enclosing variable
+only when a line that may read it is about to run. Each step leaves a guard. An object *escapes* when it goes where its
+uses cannot be followed, as into a call, and only then are all of a container's items guarded.
 """
 
 from __future__ import annotations
 
+import abc
 import pickle
 import sys
 import threading
@@ -26,32 +28,32 @@ from nbgrad.tensor.symbolic import Bound
 from nbgrad.tensor.tensor import Tensor, extensions
 
 #: Past these, checking would cost about as much as running the function.
-MOST_ITEMS, MOST_BYTES = 200_000, 16 << 20
+MOST_ITEMS, MOST_BYTES = 100_000, 16 << 20
 #: A method that starts a generator again can leave it as it was found, and so needs another way to be noticed.
 _SEEDING = frozenset({"seed", "setstate", "set_state"})
 _ITEM = ""  # the name of the step from a container to what it holds
 
 
 @dataclass(eq=False)
-class Node:
+class Reached:
     """An object that was reached."""
 
     thing: Any
     variable: str  # what the guards call it
     name: str  # the last name on the way to it
-    children: list[tuple[str, Node]] = field(default_factory=list)
+    children: list[tuple[str, Reached]] = field(default_factory=list)
     #: For each attribute that has not been read, what reads it.
-    unread: dict[str, Callable[[], None]] = field(default_factory=dict)
+    unread: dict[str, Callable[[], Reached | None]] = field(default_factory=dict)
+    #: The attributes and items that have been read. None stands for a plain value.
+    read: dict[Hashable, Reached | None] = field(default_factory=dict)
     #: If a new attribute would matter, what the guards call its `__dict__`, and the keys that it had.
     table: str = ""
     keys: list[Any] = field(default_factory=list)
-    has_escaped: bool = False  # see `Snapshot._let_escape`
+    has_escaped: bool = False
 
 
 class Snapshot:
-    """`identify` gives the object that a thing stands for, where that is another."""
-
-    def __init__(self, roots: Sequence[Any], identify: Callable[[Any], Any]) -> None:
+    def __init__(self, roots: Sequence[Any]) -> None:
         self.guards: list[Guard] = []
         self.constants: dict[str, Any] = {}
         #: The functions that were reached, and the functions inside them.
@@ -60,20 +62,21 @@ class Snapshot:
         self.bound: list[Bound] = []
         #: The name and the description of the first thing that no guard can cover.
         self.unguarded: tuple[str, str] | None = None
-        self._identify = identify
-        self._nodes: dict[int, Node] = {}
-        self._globals: dict[tuple[int, str], Node | None] = {}
+        self._roots = set(map(id, roots))
+        self._nodes: dict[int, Reached] = {}
+        self._globals: set[tuple[int, str]] = set()
         self._mentioned: set[Hashable] = set()
-        self._waiting: dict[Hashable, list[Callable[[], None]]] = defaultdict(list)
-        self._work: deque[Callable[[], None]] = deque()  # a queue, since a chain of objects may be of any length
-        self._generators: list[tuple[Node, bytes]] = []
-        self._reflected: set[tuple[Node, int]] = set()
+        self._waiting: dict[Hashable, list[Callable[[], object]]] = defaultdict(list)
+        self._work: deque[Callable[[], object]] = deque()  # a queue, since a chain of objects may be of any length
+        self._generators: list[tuple[Reached, bytes]] = []
+        self._reflected: set[tuple[Reached, int]] = set()
         self._probed: set[str] = set()
         #: Modules and tensors, whose number of attributes changes by itself, with the ones that they had.
-        self._unsized: list[tuple[Node, frozenset[str]]] = []
+        self._unsized: list[tuple[Reached, frozenset[str]]] = []
+        self._required: set[str] = set()
         self._items = self._bytes = 0
         for number, root in enumerate(roots):
-            self._let_escape(self._reach(root, f"roots[{number}]", type(root).__name__, is_root=True))
+            self._let_escape(self._reach(root, f"roots[{number}]", type(root).__name__))
         self._enter_extensions()
         self._finish()
 
@@ -84,55 +87,85 @@ class Snapshot:
         self._mention(names)
         self._finish()
 
-    def read_global(self, namespace: dict[str, Any], builtins: dict[str, Any], path: tuple[str, ...]) -> None:
-        """A global is about to be read, and then some attributes, each of the one before."""
-        if (id(namespace), path) in self._mentioned:
-            return
-        self._mentioned.add((id(namespace), path))
-        name, *attributes = path
+    def mention_members(self, names: Iterable[Hashable]) -> None:
+        """These attributes are about to be read of objects that are known, but may come from any class."""
+        self.mention([("member", name) for name in names])
+
+    def find(self, thing: object) -> Reached | None:
+        return self._nodes.get(id(thing))
+
+    def read_global(self, namespace: dict[str, Any], builtins: dict[str, Any], name: str) -> Any:
+        """Guard a global, and give its value, or None if it has none."""
+        home = namespace if name in namespace else builtins
         if (key := (id(namespace), name)) not in self._globals:
+            self._globals.add(key)
             if name not in namespace:
                 self._require(f"{name!r} not in {self._constant(namespace)}", name)
-            home = namespace if name in namespace else builtins
-            read = f"{self._constant(home)}[{name!r}]"
-            self._globals[key] = self._reach(home[name], read, name) if name in home else None
-        node = self._globals[key]
-        self._finish()
-        for attribute in attributes:
-            if not _is_module(node):
-                break
-            if attribute in node.unread:
-                node.unread[attribute]()
-            node = next((child for step, child in node.children if step == attribute), None)
-            self._finish()
-        self._let_escape(node)
-        self._finish()
+            if name in home:
+                self._reach(home[name], f"{self._constant(home)}[{name!r}]", name)
+                self._finish()
+        return home.get(name)
 
     def read_module(self, name: str) -> None:
         if name in sys.modules:
-            self.read_global(sys.modules, {}, (name,))
+            self.escape(self.find(self.read_global(sys.modules, {}, name)))
         elif self.unguarded is None:
             self.unguarded = name, "a module that is not yet imported"
+
+    def attribute(self, node: Reached, name: str) -> tuple[bool, Reached | None]:
+        """Guard one of an object's own attributes. Gives whether it has that, and the value unless it is plain."""
+        child = self._read_attribute(node, name)
+        self._finish()
+        return name in node.read, child
+
+    def item(self, node: Reached, key: Any, is_present: bool) -> Reached | None:
+        """Guard one item of a list or a dict, and give it unless it is plain."""
+        if (step := (_ITEM, key)) not in node.read:
+            name, constant = key if type(key) is str else node.name, self._constant(key)
+            node.read[step] = self._reach(node.thing[key], f"{node.variable}[{constant}]", name) if is_present else None
+            if not is_present:
+                self._require(f"{constant} not in {node.variable}", name)
+            self._finish()
+        return node.read[step]
+
+    def escape(self, node: Reached | None) -> None:
+        self._let_escape(node)
+        self._finish()
+
+    def require_plain(self, expression: str, value: Any, name: str) -> None:
+        if expression not in self._required:
+            self._required.add(expression)
+            self._require(f"same({expression}, {self._constant(value)})", name)
+
+    def require_absent(self, node: Reached, name: str) -> None:
+        condition = f"{name!r} not in {node.variable}.__dict__"
+        if name not in objects.attributes_of(node.thing) and condition not in self._required:
+            self._required.add(condition)
+            self._require(condition, name)
 
     def probe(self, names: set[str]) -> None:
         """It is about to ask whether objects have these attributes."""
         for name in names - self._probed:
             self._probed.add(name)
             for node, _ in self._unsized:
-                self._require_absent(node, name)
+                self.require_absent(node, name)
 
-    def reflect(self, things: Iterable[Any], names: set[str]) -> None:
-        """Any attribute may be read, of these things and of what they lead to through these names."""
-        waiting = [self._nodes[id(x)] for x in map(self._identify, things) if id(x) in self._nodes]
+    def reflect(self, start: Reached | None, names: set[str]) -> None:
+        """Any attribute may be read, of this object and of what it leads to through these names."""
+        waiting = [start] if start else []
         while waiting:
             if ((node := waiting.pop()), id(names)) in self._reflected:
                 continue
             self._reflected.add((node, id(names)))
+            self.escape(node)
             if objects.is_followed_module(_module_of(node.thing)) or issubclass(type(node.thing), Tensor):
-                for read in list(node.unread.values()):
-                    read()
-                self._finish()
+                self.read_every_attribute(node)
             waiting += [child for name, child in node.children if name == _ITEM or name in names]
+
+    def read_every_attribute(self, node: Reached) -> None:
+        for name in [*node.unread, *node.read]:
+            if isinstance(name, str) and not (_is_module(node) and name.startswith("__")):
+                self.escape(self._read_attribute(node, name))
 
     # What it tells the watcher.
 
@@ -149,13 +182,10 @@ class Snapshot:
     def added(self) -> str | None:
         """An attribute that was mentioned, and that a module or a tensor has gained, as a lazy import gives one."""
         for node, before in self._unsized:
-            for name in _attributes_of(node.thing).keys() - before:
-                if name in self._mentioned and not (isinstance(node.thing, Tensor) and name.startswith("_")):
+            for name in objects.attributes_of(node.thing).keys() - before:
+                if name in self._mentioned and not (isinstance(node.thing, Tensor) and _is_ours(node.thing, name)):
                     return name
         return None
-
-    def has(self, thing: object) -> bool:
-        return id(thing) in self._nodes
 
     def drawn_from(self) -> str | None:
         """The name of a generator of random numbers that has been used since it was reached."""
@@ -181,10 +211,6 @@ class Snapshot:
     def _require(self, condition: str, name: str) -> None:
         self.guards.append(_requiring(condition, name))
 
-    def _require_absent(self, node: Node, name: str) -> None:
-        if name not in _attributes_of(node.thing):
-            self._require(f"{name!r} not in {node.variable}.__dict__", name)
-
     def _bind(self, expression: str, name: str) -> str:
         variable = f"v{len(self.guards)}"
         self.guards.append(Guard(f"{variable} = {expression}", name))
@@ -209,12 +235,11 @@ class Snapshot:
             self._mentioned.add(name)
             self._work += self._waiting.pop(name, ())
 
-    def _when_mentioned(self, name: Hashable, read: Callable[[], None]) -> None:
+    def _when_mentioned(self, name: Hashable, read: Callable[[], object]) -> None:
         (self._work if name in self._mentioned else self._waiting[name]).append(read)
 
-    def _reach(self, thing: Any, expression: str, name: str, is_root: bool = False) -> Node | None:
+    def _reach(self, thing: Any, expression: str, name: str) -> Reached | None:
         """Guard that `expression` gives this thing, or one that is no different, and see to what it holds."""
-        thing = self._identify(thing)
         if not self._has_room(name, items=1):
             return None
         if thing is None or thing is True or thing is False:
@@ -231,18 +256,20 @@ class Snapshot:
         # Nothing more is asked of most tensors.
         is_cheap = expression.isidentifier() or type(thing) is Tensor
         variable = expression if is_cheap else self._bind(expression, name)
-        node = self._nodes[id(thing)] = Node(thing, variable, name)
+        node = self._nodes[id(thing)] = Reached(thing, variable, name)
         kind = type(thing)
         base = objects.native_base(kind)
         # A container, or a bound method, may give way to another with the same contents. So may an argument.
-        is_replaceable = is_root or base in objects.READERS or issubclass(base, objects.BUFFERS)
+        is_replaceable = id(thing) in self._roots or base in objects.READERS or issubclass(base, objects.BUFFERS)
         if not is_replaceable and kind.__weakrefoffset__:
             self._require(f"{variable} is {self._constant(ref(thing))}()", name)
-        elif not is_replaceable and not kind.__dictoffset__ and not hasattr(kind, "__slots__"):
+        elif not is_replaceable and (
+            objects.is_frozen(base) or not (kind.__dictoffset__ or hasattr(kind, "__slots__"))
+        ):
             self._require(f"{variable} is {self._constant(thing)}", name)
         elif kind is base or not objects.is_followed_module(kind.__module__):
             self._require(f"type({variable}) is {self._constant(kind)}", name)
-        self._work.append(partial(self._enter, node, is_root))
+        self._work.append(partial(self._enter, node))
         return node
 
     def _note_plain(self, value: Any) -> None:
@@ -254,55 +281,58 @@ class Snapshot:
         elif type(value) is str:
             self._mention(identifiers_in(value))  # it may be given to getattr
 
-    def _step(self, node: Node, thing: Any, expression: str, name: str = _ITEM) -> None:
+    def _step(self, node: Reached, thing: Any, expression: str, name: str = _ITEM) -> Reached | None:
         child = self._reach(thing, expression, node.name if name == _ITEM or name.startswith("__") else name)
         if child is not None:
             node.children.append((name, child))
-            if node.has_escaped or not _is_module(node):
+            if name == _ITEM:
                 self._let_escape(child)
+        return child
 
-    def _let_escape(self, node: Node | None) -> None:
-        """A module may now be in any variable, so that any attribute that is mentioned may be its.
-
-        Until then only `module.name` counts. Or `model.load` would be taken for `np.load`, which reads a file.
-        """
-        if _is_module(node) and not node.has_escaped:
-            node.has_escaped = True
-            self._work.append(partial(self._wait_for_attributes, node))
-
-    def _wait_for_attributes(self, node: Node) -> None:
-        for name, read in node.unread.items():
-            self._when_mentioned(name, read)
-        for _, child in node.children:
-            self._let_escape(child)
-
-    def _enter(self, node: Node, is_root: bool) -> None:
+    def _enter(self, node: Reached) -> None:
+        """See to an object's class and attributes. What else it holds waits until it escapes."""
         thing, variable, kind = node.thing, node.variable, type(node.thing)
         base, is_followed = objects.native_base(kind), objects.is_followed_module(_module_of(thing))
         if issubclass(kind, Tensor):
             self.tensors.append(thing)
-        if (hidden := objects.hidden_state(thing)) is not None:
-            self.unguarded = node.name, hidden
-        elif objects.is_random_generator(thing):
-            self._generators.append((node, pickle.dumps(thing)))
-        elif issubclass(kind, type):
+        if issubclass(kind, type):
             self._enter_class(node, is_followed)
-        elif issubclass(base, objects.BUFFERS):
-            self._enter_buffer(node)
-        else:
+        elif not objects.is_random_generator(thing):
             if kind is not base and objects.is_followed_module(kind.__module__):
                 self._step(node, kind, f"type({variable})")
             if kind is FunctionType:
                 self._enter_function(node)
-            elif base in objects.READERS:
-                if not (is_root and issubclass(kind, list | tuple | dict)):  # the caller has taken that one apart
-                    self._enter_container(node, objects.READERS[base])
-            elif callable(thing) and kind is base and not isinstance(getattr(thing, "__self__", sys), ModuleType):
-                self._step(node, thing.__self__, f"{variable}.__self__")  # a method that is written in C
-            if kind is not MethodType and self.unguarded is None:
+            if kind is not MethodType:
                 self._enter_object(node, is_followed)
 
-    def _enter_container(self, node: Node, reader: objects.Reader) -> None:
+    def _let_escape(self, node: Reached | None) -> None:
+        if node is not None and not node.has_escaped:
+            node.has_escaped = True
+            self._work.append(partial(self._enter_contents, node))
+
+    def _enter_contents(self, node: Reached) -> None:
+        thing, kind = node.thing, type(node.thing)
+        base = objects.native_base(kind)
+        if (hidden := objects.hidden_state(thing)) is not None:
+            self.unguarded = node.name, hidden
+        elif _is_module(node):
+            # Until now only `module.name` counted. Or `model.load` would be taken for `np.load`, which reads a file.
+            for name in [*node.unread, *node.read]:
+                self._when_mentioned(name, partial(self._read_any_use, node, name))
+        elif objects.is_random_generator(thing):
+            self._generators.append((node, pickle.dumps(thing)))
+        elif issubclass(base, objects.BUFFERS):
+            self._enter_buffer(node)
+        elif base in objects.READERS:
+            if not (id(thing) in self._roots and issubclass(kind, list | tuple | dict)):  # its caller took it apart
+                self._enter_container(node, objects.READERS[base])
+        elif callable(thing) and kind is base and not isinstance(getattr(thing, "__self__", sys), ModuleType):
+            self._step(node, thing.__self__, f"{node.variable}.__self__")  # a method that is written in C
+        for name in objects.library_state(thing):
+            read = f"{self._constant(objects.attributes_of)}({node.variable})[{name!r}]"
+            self._step(node, objects.attributes_of(thing)[name], read)
+
+    def _enter_container(self, node: Reached, reader: objects.Reader) -> None:
         thing, name = node.thing, node.name
         if isinstance(thing, Collection) and type(thing) in objects.READERS and len(thing) > MOST_ITEMS:
             self._has_room(name, items=len(thing))
@@ -319,7 +349,7 @@ class Snapshot:
         for item, variable in zip(items, variables, strict=True):
             self._step(node, item, variable)
 
-    def _enter_buffer(self, node: Node) -> None:
+    def _enter_buffer(self, node: Reached) -> None:
         view = np.asarray(node.thing)
         if view.dtype.hasobject or isinstance(node.thing, np.ma.MaskedArray):
             self._enter_container(node, lambda array: [array.shape, *array.ravel().tolist()])
@@ -327,7 +357,7 @@ class Snapshot:
             contents = self._constant(objects.contents_of_buffer(view))
             self._require(f"contents_of_buffer({node.variable}) == {contents}", node.name)
 
-    def _enter_function(self, node: Node) -> None:
+    def _enter_function(self, node: Reached) -> None:
         function, variable = node.thing, node.variable
         code = function.__code__
         is_followed = objects.is_followed_code(code, function.__globals__)
@@ -342,7 +372,7 @@ class Snapshot:
             if is_followed:
                 self._when_mentioned((id(code), name), read)
             elif function.__code__.co_filename.startswith(objects.PACKAGE):
-                read()  # one of our wrappers, such as vmap's, holds the user's function
+                self._let_escape(read())  # one of our wrappers, such as vmap's, holds the user's function
 
     def _add_code(self, code: CodeType) -> None:
         self.codes.add(id(code))
@@ -350,20 +380,27 @@ class Snapshot:
             if isinstance(inner, CodeType):
                 self._add_code(inner)
 
-    def _read_cell(self, node: Node, position: int, name: str) -> None:
+    def _read_cell(self, node: Reached, position: int, name: str) -> Reached | None:
         try:
             contents = node.thing.__closure__[position].cell_contents
         except ValueError:
             self.unguarded = name, "a variable that has no value yet"
-        else:
-            self._step(node, contents, f"{node.variable}.__closure__[{position}].cell_contents", name)
+            return None
+        return self._step(node, contents, f"{node.variable}.__closure__[{position}].cell_contents", name)
 
-    def _enter_class(self, node: Node, is_followed: bool) -> None:
+    def _enter_class(self, node: Reached, is_followed: bool) -> None:
         kind, variable = node.thing, node.variable
         if objects.native_base(kind) is kind:
             for name in vars(kind).keys() & objects.IMPURE:  # such as datetime.now
-                self._when_mentioned(name, partial(self._step, node, getattr(kind, name), f"{variable}.{name}", name))
+                self._add_attribute(node, name, partial(self._step, node, getattr(kind, name), f"{variable}.{name}"))
+            if kind is np.datetime64:  # which reads the clock if it is given one of these words
+                for word in ("now", "today"):
+                    self._when_mentioned(word, partial(setattr, self, "unguarded", (node.name, "the clock")))
             return
+        if isinstance(kind, abc.ABCMeta):  # `register` changes what `isinstance` says
+            self.require_plain(f"{self._constant(abc.get_cache_token)}()", abc.get_cache_token(), node.name)
+        subclasses = partial(self._enter_container, node, type.__subclasses__)
+        self._when_mentioned(("member", "__subclasses__"), subclasses)
         if not is_followed:
             return
         if kind.__bases__ != (object,):
@@ -373,17 +410,17 @@ class Snapshot:
         self._add_members(node, vars(kind), f"{variable}.__dict__")
 
     def _enter_extensions(self) -> None:
-        node = self._nodes[id(extensions)] = Node(Tensor, "", "Tensor")
+        node = self._nodes[id(extensions)] = Reached(Tensor, "", "Tensor")
         self._add_members(node, extensions, self._constant(extensions))
 
-    def _add_members(self, node: Node, members: Mapping[str, Any], read: str) -> None:
+    def _add_members(self, node: Reached, members: Mapping[str, Any], read: str) -> None:
         self._add_attributes(node, members, read, is_sized=True)
         for name, member in members.items():
             # Python calls special methods without naming them.
             if name.startswith("__") and name in node.unread and _is_method(member):
-                node.unread[name]()
+                self._read_any_use(node, name)
 
-    def _enter_object(self, node: Node, is_followed: bool) -> None:
+    def _enter_object(self, node: Reached, is_followed: bool) -> None:
         thing, variable, kind = node.thing, node.variable, type(node.thing)
         for base in kind.__mro__ if is_followed else ():
             for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
@@ -391,26 +428,25 @@ class Snapshot:
                     self._add_attribute(node, name, partial(self._read_slot, node, name, base))
         if not kind.__dictoffset__ and objects.native_base(kind) is not threading.local:
             return
-        attributes = _attributes_of(thing)
+        attributes = objects.attributes_of(thing)
         if isinstance(thing, ModuleType | Tensor) or (not is_followed and "__wrapped__" in attributes):
             self._unsized.append((node, frozenset(attributes)))
             for name in self._probed:
-                self._require_absent(node, name)
+                self.require_absent(node, name)
         if isinstance(thing, Tensor) or not (is_followed or isinstance(thing, ModuleType)):
             # Its workings are its own business. But users set attributes on tensors, and on what wraps a function.
             is_open = isinstance(thing, Tensor) or "__wrapped__" in attributes
-            names = [name for name in attributes if name == "__wrapped__" or not name.startswith("_")]
-            attributes = {name: attributes[name] for name in names if is_open}
+            attributes = {name: x for name, x in attributes.items() if is_open and not _is_ours(thing, name)}
         is_sized = is_followed and not isinstance(thing, ModuleType | Tensor)
         read = f"{variable}.__dict__"
         if isinstance(kind.__getattribute__, FunctionType):
-            read = f"{self._constant(_attributes_of)}({variable})"
+            read = f"{self._constant(objects.attributes_of)}({variable})"
         if attributes or is_sized:
             self._add_attributes(node, attributes, read, is_sized)
         if not is_followed and "__wrapped__" in node.unread:
-            node.unread["__wrapped__"]()
+            self._read_any_use(node, "__wrapped__")
 
-    def _add_attributes(self, node: Node, attributes: Any, read: str, is_sized: bool) -> None:
+    def _add_attributes(self, node: Reached, attributes: Any, read: str, is_sized: bool) -> None:
         table = self._bind(read, node.name) if attributes else read
         if is_sized:  # a new attribute may hide one of the class, or be one that the function did without
             node.table, node.keys = table, list(attributes)
@@ -418,22 +454,33 @@ class Snapshot:
             if type(name) is str:
                 self._add_attribute(node, name, partial(self._step, node, thing, f"{table}[{name!r}]", name))
 
-    def _add_attribute(self, node: Node, name: str, read: Callable[[], None]) -> None:
-        def once() -> None:
-            if node.unread.pop(name, None) is not None:
-                read()
-
-        node.unread[name] = once
+    def _add_attribute(self, node: Reached, name: str, read: Callable[[], Reached | None]) -> None:
+        node.unread[name] = read
         if not _is_module(node):
-            self._when_mentioned(name, once)
+            self._when_mentioned(name, partial(self._read_any_use, node, name))
+        if issubclass(type(node.thing), type):
+            self._when_mentioned(("member", name), partial(self._read_any_use, node, name))
 
-    def _read_slot(self, node: Node, name: str, owner: type) -> None:
+    def _read_attribute(self, node: Reached, name: str) -> Reached | None:
+        if (read := node.unread.pop(name, None)) is not None:
+            node.read[name] = read()
+        return node.read.get(name)
+
+    def _read_any_use(self, node: Reached, name: Any) -> None:
+        self._let_escape(self._read_attribute(node, name))
+
+    def _read_slot(self, node: Reached, name: str, owner: type) -> Reached | None:
         read = f"{self._constant(_slot_of)}({node.variable}, {self._constant(ref(owner))}(), {name!r})"
-        self._step(node, _slot_of(node.thing, owner, name), read, name)
+        return self._step(node, _slot_of(node.thing, owner, name), read, name)
 
 
-def _is_module(node: Node | None) -> TypeGuard[Node]:
+def _is_module(node: Reached | None) -> TypeGuard[Reached]:
     return node is not None and issubclass(type(node.thing), ModuleType)
+
+
+def _is_ours(thing: object, name: str) -> bool:
+    """Whether an attribute of a tensor, or of a wrapper such as `jit`, is part of its workings."""
+    return name in Tensor.__annotations__ if isinstance(thing, Tensor) else name != "__wrapped__" and name[0] == "_"
 
 
 def _requiring(condition: str, name: str) -> Guard:
@@ -446,10 +493,6 @@ def _module_of(thing: Any) -> object:
     if type(thing) is FunctionType:
         return "builtins" if objects.is_followed_code(thing.__code__, thing.__globals__) else "nbgrad"
     return (thing if issubclass(type(thing), type) else type(thing)).__module__
-
-
-def _attributes_of(thing: Any) -> dict[str, Any]:
-    return objects.native_base(type(thing)).__getattribute__(thing, "__dict__")  # type: ignore[no-any-return, call-arg]
 
 
 def _slot_of(thing: Any, owner: type, name: str) -> Any:

@@ -6,13 +6,14 @@ import sys
 import sysconfig
 from collections.abc import Callable, Sequence
 from importlib.util import resolve_name
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 from nbgrad.devices.site import Site
 from nbgrad.tensor.guards import objects
-from nbgrad.tensor.guards.bytecode import Line, lines_of
+from nbgrad.tensor.guards.bytecode import Line, Use, lines_of
 from nbgrad.tensor.guards.check import Guards
+from nbgrad.tensor.guards.paths import follow
 from nbgrad.tensor.guards.snapshot import Snapshot
 
 Result = TypeVar("Result")
@@ -20,6 +21,8 @@ Tracer = Callable[..., Any]  # of a frame, an event and its argument
 
 #: A message names the user's line, and not the one that it led to in these.
 _LIBRARIES = (objects.PACKAGE, "<frozen", *[sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")])
+#: These reach a function's variables without naming them. `super()` takes its `self`.
+_READ_ANY_VARIABLE = frozenset({"super", "locals"})
 
 
 class Problem(NamedTuple):
@@ -34,13 +37,8 @@ class Watcher:
     `give_up` is called, before the line runs, on first meeting something that no guard can cover.
     """
 
-    def __init__(
-        self,
-        roots: Sequence[Any],
-        identify: Callable[[Any], Any] = lambda thing: thing,
-        give_up: Callable[[], None] = lambda: None,
-    ) -> None:
-        self.snapshot = Snapshot(roots, identify)
+    def __init__(self, roots: Sequence[Any], give_up: Callable[[], None] = lambda: None) -> None:
+        self.snapshot = Snapshot(roots)
         self._roots, self._give_up = roots, give_up
         self._ran: dict[int, tuple[Line, Site]] = {}  # by the id of the line
         self._is_followed: dict[int, tuple[bool, object]] = {}  # by the id of the code, which is kept with it
@@ -78,12 +76,18 @@ class Watcher:
         # The standard library is followed where the user calls it, and not where nbgrad or a logger does.
         if id(code) not in self.snapshot.codes and not _is_watched(frame.f_back):
             return inner
-        lines = lines_of(code)
+        lines, caller = lines_of(code), frame.f_back
+        # What it returns may be what its caller gives to `getattr` or `vars`.
+        calling = lines_of(caller.f_code).get(caller.f_lineno) if caller and _is_watched(caller) else None
+        reflected = calling.reflected if calling else None
+        del caller
 
         def on_line(frame: FrameType, event: str, argument: Any) -> Tracer:
             nonlocal inner
             if event == "line" and (line := lines.get(frame.f_lineno)) is not None:
                 self._before(line, frame)
+            elif event == "return" and reflected:
+                self.snapshot.reflect(self.snapshot.find(argument), reflected)
             if inner is not None:
                 inner = inner(frame, event, argument) or inner
             return on_line
@@ -96,21 +100,27 @@ class Watcher:
         snapshot = self.snapshot
         if snapshot.unguarded is not None:
             return
-        if id(line) not in self._ran or line.reflected:
-            self._ran.setdefault(id(line), (line, _site_of(frame)))
-            snapshot.mention([*sorted(line.attributes), *[(id(frame.f_code), name) for name in sorted(line.variables)]])
+        if id(line) not in self._ran:
+            self._ran[id(line)] = line, _site_of(frame)
+            snapshot.mention([*sorted(line.mentioned), *[(id(frame.f_code), name) for name in sorted(line.variables)]])
             snapshot.probe(line.probed)
             for name in line.imports:
                 name = resolve_name(name, frame.f_globals.get("__package__"))
                 snapshot.read_module(name.partition(".")[0])
                 snapshot.read_module(name)
-        for path in sorted(line.paths):  # one code object may run with several namespaces
-            snapshot.read_global(frame.f_globals, frame.f_builtins, path)
-        if line.reflected:
-            scopes = frame.f_locals, frame.f_globals
-            snapshot.reflect(
-                [scope[name] for scope in scopes for name in line.reflected if name in scope], line.reflected
-            )
+        variables = frame.f_locals
+        for name, is_global, steps, use in line.paths:
+            start = snapshot.read_global(frame.f_globals, frame.f_builtins, name) if is_global else variables.get(name)
+            if use in (Use.LENGTH, Use.IDENTITY) and not frame.f_globals.keys().isdisjoint(("len", "id")):
+                use = Use.ANY  # they may not be Python's own
+            end = follow(snapshot, start, steps, use, variables)
+            if line.reflected:
+                snapshot.reflect(end, line.reflected)
+            elif line.shows and end is not None and isinstance(end.thing, SimpleNamespace):
+                snapshot.read_every_attribute(end)
+        if not _READ_ANY_VARIABLE.isdisjoint(line.names):
+            for value in list(variables.values()):
+                snapshot.escape(snapshot.find(value))
         self._notice_unguarded(frame)
 
     def _notice_unguarded(self, frame: FrameType) -> None:

@@ -1,7 +1,7 @@
 """`jit`: run a function's Python once, and from then on launch the one program that it recorded.
 
 A `function` finds a call's `signature`. If it is new, the function runs in the ordinary, lazy way while a `trace`
-watches which outside tensors it uses and changes, telling its arguments by their `stand_ins`. That becomes a `replay`:
+watches which outside tensors it uses and changes. That becomes a `replay`:
 a program, and the changes to make after it. It serves a later call if its `conditions` hold, among which are the
 guards of `nbgrad.tensor.guards`. `derivative` lets gradients flow through a replay.
 """

@@ -60,6 +60,10 @@ class Conditions:
         changes = trace.differentiates or any(x.written or x.asked or x.grad_set for x in sources)
         self._distinct = len(trace.distinct) if changes else 0
         self._has_only_arguments = not (outside or changes or self._without_grad or self._same or self._layouts)
+        # The function may have asked whether two tensors are one, so no argument may newly be another that it knew.
+        self._arguments = len({source.first for source in sources if source.origin is None})
+        self._others = frozenset(id(source.tensor) for source in trace.distinct if isinstance(source.origin, ref))
+        self._may_alias = self._arguments > 1 or (self._arguments and self._others)
         self._fixed = trace.fixed.intersection(variables)
         self._comparisons = list(trace.comparisons.items()) if variables else []
 
@@ -68,6 +72,8 @@ class Conditions:
         if ambience() != self._ambience or (variables and not self._serves(variables)):
             return None
         if self.guards is not None and self.guards.changed(called.objects) is not None:
+            return None
+        if self._may_alias and len(set(map(id, called.tensors)) - self._others) != self._arguments:
             return None
         if self._has_only_arguments:
             return called.tensors

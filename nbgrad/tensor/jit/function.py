@@ -36,11 +36,12 @@ class Variants:
         self.replays: list[Replay] = []
         self.misses = 0  # calls in a row that had to run the Python
         self.obstacle: str | None = None  # why the last trace could not be kept
+        self.is_unguarded = False  # and whether that trace used a lock, a file or the like
         self.repeats = 0  # for how many calls since then that has been so
 
     @property
     def is_worth_watching(self) -> bool:
-        return self.repeats % _RETRY_EVERY == 0
+        return (self.misses if self.misses > _MANY_MISSES else self.repeats) % _RETRY_EVERY == 0
 
 
 class Replays:
@@ -93,10 +94,12 @@ class Replays:
             with unlocked:
                 watcher = None
                 if variants.is_worth_watching:
-                    watcher = Watcher(called.objects, trace.stand_ins.take_back, give_up=unlocked.begin)
+                    watcher = Watcher(called.objects, give_up=unlocked.begin)
                 else:
-                    trace.obstacle = variants.obstacle
-                    unlocked.begin()
+                    trace.obstacle = variants.obstacle or "its Python state keeps changing"
+                    trace.is_unguarded = variants.is_unguarded
+                    if trace.is_unguarded:
+                        unlocked.begin()
                 trace.run(function, args, kwargs, watcher, thorough=variants.obstacle is not None)
             made = None if trace.obstacle else Replay(trace, called.variables)
         except BaseException:
@@ -104,7 +107,7 @@ class Replays:
             raise
         if made is None or trace.obstacle:
             variants.repeats = variants.repeats + 1 if trace.obstacle == variants.obstacle else 0
-            variants.obstacle = trace.obstacle
+            variants.obstacle, variants.is_unguarded = trace.obstacle, trace.is_unguarded
             return self._let_stand(function, trace, variants)
         tensors = [source.tensor for source in trace.sources]
         try:
@@ -135,7 +138,7 @@ class Replays:
 class _Unlocked:
     """A block that may give up the lock part of the way through, and has it again at its end.
 
-    A function that will not be replayed needs no lock, and may be about to wait for a thread that does.
+    A function that uses a queue, say, will not be replayed, and may be about to wait for a thread that needs the lock.
     """
 
     _lock: Any = None

@@ -48,6 +48,7 @@ def signature(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     for leaf in leaves:
         if isinstance(leaf, Tensor):
             tensors.append(leaf)
+            objects.append(leaf)
             state = state_of(leaf)
             for size in state[0]:
                 if type(size) is Symbolic:

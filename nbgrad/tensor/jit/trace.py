@@ -15,14 +15,13 @@ from weakref import ref
 
 from nbgrad.compile.ir.node import Node
 from nbgrad.devices import settings
-from nbgrad.tensor.containers import Nest, exchange, flatten
+from nbgrad.tensor.containers import Nest, flatten
 from nbgrad.tensor.dtypes import dtypes
 from nbgrad.tensor.generator import generator
 from nbgrad.tensor.guards import Guards, Watcher
 from nbgrad.tensor.guards.objects import is_plain
 from nbgrad.tensor.history import History
 from nbgrad.tensor.jit.signature import Itself, state_of
-from nbgrad.tensor.jit.stand_ins import StandIns
 from nbgrad.tensor.mode import mode
 from nbgrad.tensor.realize import shared
 from nbgrad.tensor.symbolic import Test, variables_of
@@ -77,9 +76,8 @@ class Trace:
         self.guards: Guards | None = None  # on the Python state that it read
         self.nest: Nest | None = None
         self.results: list[Any] = []
-        self._seen: dict[int, Source] = {}  # by handle
-        self._states: dict[int, Source] = {}  # by the attributes that an argument shares with its stand-in
-        self.stand_ins = StandIns()
+        self.is_unguarded = False  # it used something that no guard can cover, such as a lock
+        self._seen: dict[int, Source] = {}  # the first source for each tensor, by its id
 
     def read(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -114,7 +112,7 @@ class Trace:
         elif not source.grad_set and not source.grad_read:
             source.grad_read = True
             if tensor._grad is not None:
-                self._seen.setdefault(id(tensor._grad), self._add(tensor._grad, source.number))
+                self._add(tensor._grad, source.number)
 
     def ask_for_gradient(self, tensor: Tensor) -> None:
         if (source := self.source(tensor)) is not None:
@@ -153,14 +151,16 @@ class Trace:
             unseen = [tensor]
             while (parent := unseen[-1]._parent) is not None and id(parent) not in self._seen:
                 unseen.append(parent)
+            if parent is not None and self._seen[id(parent)].origin is None:
+                unseen.append(parent)  # the trace then serves only calls with this same argument
             for link in reversed(unseen):
-                self._seen[id(link)] = self._add(link, ref(link))
-        return self.sources[self._seen[id(tensor)].first]
+                self._add(link, ref(link))
+        return self._seen[id(tensor)]
 
     def _add(self, tensor: Tensor, origin: ref[Tensor] | int | None) -> Source:
         value_in(tensor)  # which may find other sources
         source = Source(len(self.sources), tensor, origin, self.start)
-        source.first = self._states.setdefault(id(vars(tensor)), source).number
+        source.first = self._seen.setdefault(id(tensor), source).number
         if source.first != source.number:
             source.grad = None  # by now it may be one that the function made, which would then seem to be kept
         self.sources.append(source)
@@ -184,21 +184,18 @@ class Trace:
     ) -> None:
         """Call the function, and leave what it returned in `nest` and `results`."""
         before = _contents(args, kwargs)
-        call = exchange((args, kwargs), self.stand_ins.lend)
-        self._seen |= {id(stand_in): self._add(argument, None) for stand_in, argument in self.stand_ins.lent}
+        for leaf in before[1]:
+            if isinstance(leaf.thing, Tensor):
+                leave_unseen_base(leaf.thing)
+                self._add(leaf.thing, None)
         try:
             mode.trace = self
-            result = watcher.run(function, *call[0], **call[1]) if watcher else function(*call[0], **call[1])
+            result = watcher.run(function, *args, **kwargs) if watcher else function(*args, **kwargs)
             self.nest = flatten(result, self.results)
             del result
             self._finish_reading(watcher)
         finally:
             mode.trace = None
-            exchange(call, self.stand_ins.take_back)
-            self.results = list(map(self.stand_ins.take_back, self.results))
-            for source in self.sources:
-                self.stand_ins.unlink(source.tensor)
-        del call
 
         if _contents(args, kwargs) != before:
             self.obstacle = "it changes a container that it is given"
@@ -211,13 +208,14 @@ class Trace:
         self.guards, snapshot = watcher.guards(), watcher.snapshot
         self.fixed.update(variable for bound in snapshot.bound for variable in variables_of(bound.size))
         problem = watcher.problem(self.guards)
-        new = [x for x in self.results if not (isinstance(x, Tensor | slice) or is_plain(x) or snapshot.has(x))]
+        new = [x for x in self.results if not (isinstance(x, Tensor | slice) or is_plain(x) or snapshot.find(x))]
+        self.is_unguarded = snapshot.unguarded is not None
         if self.for_export:
-            problem, new = None if snapshot.unguarded else problem, []
+            problem, new = None if self.is_unguarded else problem, []
         watcher.close()
         if self.obstacle is not None:
             return
-        if (problem is None or problem.is_change) and self._keeps_tensors(self.stand_ins.release(), thorough):
+        if (problem is None or problem.is_change) and self._keeps_tensors(thorough):
             self.obstacle = "it keeps a new tensor, where it could assign() to one that exists"
             self.obstacle += f" ({problem.where})" if problem else ""
         elif problem is not None:
@@ -228,21 +226,17 @@ class Trace:
     def _finish_reading(self, watcher: Watcher | None) -> None:
         reached = watcher.snapshot.tensors if watcher else []  # it may have asked one for no more than its shape
         for tensor in reached:
-            if id(tensor) not in self.made and id(vars(tensor)) not in self._states:
-                self.source(tensor)
+            self.source(tensor)
         for thing in [*self.results, *[source.tensor._grad for source in self.sources if source.grad_set]]:
             if isinstance(thing, Tensor):
                 self.source(thing)
                 value_in(thing)
 
-    def _keeps_tensors(self, stand_ins: list[ref[Tensor]], thorough: bool) -> bool:
-        def found() -> bool:
-            return any(link() is not None for link in stand_ins) or bool(self.kept())
-
-        if not found():
+    def _keeps_tensors(self, thorough: bool) -> bool:
+        if not self.kept():
             return False
         gc.collect(2 if thorough else 1)  # they may only be garbage in a cycle
-        return found()
+        return bool(self.kept())
 
     def kept(self) -> list[Tensor]:
         """The tensors that the function made and that outlive it, other than as results and gradients."""

@@ -46,7 +46,7 @@ def _accumulate(tensor: Tensor, gradient: Tensor) -> None:
 def _accumulate_all(gradients: dict[Vertex, Tensor]) -> None:
     for step, found in gradients.items():
         if isinstance(step, History) and step.receiver and (tensor := step.receiver()) is not None:
-            _accumulate(tensor if mode.trace is None else mode.trace.stand_ins.of(tensor), found)
+            _accumulate(tensor, found)
 
 
 @family

@@ -13,7 +13,7 @@ from nbgrad.compile.ir.combiner import SUM
 from nbgrad.compile.ir.size import capacity
 from nbgrad.tensor import primitives
 from nbgrad.tensor.arguments import spread
-from nbgrad.tensor.dtypes import DTypeLike
+from nbgrad.tensor.dtypes import DTypeLike, total_dtype
 from nbgrad.tensor.ops.contraction import arrange, contract, contraction_dtypes
 from nbgrad.tensor.symbolic import to_shape
 from nbgrad.tensor.tensor import Tensor, family
@@ -121,7 +121,8 @@ class Einsum:
         """Multiply operands along the axes that share a letter, and sum over the letters that the result lacks.
 
         With no "->", the result has the letters that appear once, in ASCII order. "..." stands for the other axes,
-        which broadcast. A letter repeated in one operand takes its diagonal. Dtypes are as in `matmul`.
+        which broadcast. A letter repeated in one operand takes its diagonal. Dtypes are as in `matmul` or, for one
+        operand, as in `sum`.
 
         >>> x = Tensor([[1, 2], [3, 4]])
         >>> Tensor.einsum("ij,jk->ik", x, x).tolist(), Tensor.einsum("ii", x).item()
@@ -134,6 +135,8 @@ class Einsum:
             raise ValueError("einsum needs at least one operand")
         wide, narrow = contraction_dtypes(tensors, dtype)
         inputs, result = _read_formula(formula, [x.ndim for x in tensors])
+        if dtype is None and len(tensors) == 1 and not narrow.is_float and set(inputs[0]).difference(result):
+            wide = narrow = total_dtype(narrow)
         terms = [_diagonal(x.cast(wide), labels) for x, labels in zip(tensors, inputs, strict=True)]
         sizes = _sizes(terms)
         for place, term in enumerate(terms):  # an operand does not have the axes along which it is broadcast

@@ -93,3 +93,8 @@ def test_a_variable_size():
 )
 def test_errors(formula, shapes, match):
     compare_errors(*both(formula), *shapes, match=match)
+
+
+def test_a_sum_of_one_integer_operand_does_not_wrap():
+    assert Tensor.einsum("i->", Tensor.arange(100_000)).item() == 4_999_950_000
+    assert Tensor.einsum("ij->i", Tensor.full((1, 4), 200, dtype="uint8")).tolist() == [800]
