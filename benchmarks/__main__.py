@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from benchmarks import compiling, fashion, growth, guards, handwritten, models, ranks, viewing
+from benchmarks import compiling, fashion, first_call, growth, guards, handwritten, models, ranks, viewing
 from benchmarks.libraries import LIBRARIES
 from benchmarks.worker import EVERYTHING
 from nbgrad import Device
@@ -23,6 +23,7 @@ DEVICE_PEERS = {"CPU": PEERS, "CL": ["tinygrad"], "CUDA": ["PyTorch", "tinygrad"
 OTHERS = {
     "handwritten": handwritten.report,
     "compiling": compiling.report,
+    "first_call": first_call.report,
     "growth": growth.report,
     "guards": guards.report,
     "viewing": viewing.report,

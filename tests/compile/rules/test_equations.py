@@ -75,7 +75,11 @@ TENSORS = [
     ("permute_only_ones", g.permute(tensor("a", 1, 6), 1, 0), "reshape(a, (6, 1))"),
     ("expand_nothing", g.expand(a, 1, 4, 6), "reshape(a, (1, 4, 6))"),
     ("take_everything", g.sliced(a, (0, 0), (1, 1), (4, 6)), "a"),
-    ("merge_slices", g.sliced(g.sliced(a, (1, 5), (1, -2), (3, 3)), (1, 1), (1, 1), (2, 2)), "slice(a, [2::1, 3::-2])"),
+    (
+        "merge_slices",
+        g.sliced(g.sliced(a, (1, 5), (1, -2), (3, 3)), (1, 1), (1, 1), (2, 2)),
+        "slice(a, starts=(2, 3), steps=(1, -2))",
+    ),
     ("write_nothing", g.update(a, empty, (0, 0), (1, 1)), "a"),
     ("pad_nothing", g.pad(a, (0, 0), (0, 0)), "a"),
     ("drop_empty_parts", g.concatenate(0, empty, a), "a"),

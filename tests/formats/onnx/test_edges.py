@@ -21,7 +21,7 @@ def takes_floats_alone(schema):
     return is_elementwise and "tensor(float)" in schema.inputs[0].types
 
 
-@pytest.mark.parametrize("schema", filter(takes_floats_alone, onnx.defs.get_all_schemas()), ids=lambda x: x.name)
+@pytest.mark.parametrize("schema", [*filter(takes_floats_alone, onnx.defs.get_all_schemas())], ids=lambda x: x.name)
 def test_an_elementwise_operator_on_special_values(schema):
     is_binary = schema.min_input == 2 or schema.max_input > 3
     inputs = [grid.copy() for grid in np.meshgrid(SPECIAL, SPECIAL)] if is_binary else [SPECIAL]
