@@ -15,7 +15,7 @@ from benchmarks import compiling, fashion, first_call, growth, guards, handwritt
 from benchmarks.libraries import LIBRARIES
 from benchmarks.worker import EVERYTHING
 from nbgrad import Device
-from nbgrad.devices.limits import peak_bandwidth, peak_flops
+from nbgrad.report.roofline import peak_bandwidth, peak_flops
 
 PEERS = [name for name in LIBRARIES if name not in ("nbgrad", "float64")]
 #: Those that can run on each device, through the same driver.

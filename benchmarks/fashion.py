@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from nbgrad import Context, Device, Tensor, jit, nn
-from nbgrad.devices import settings
+from nbgrad.runtime import settings
 
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 EPOCHS, BATCH, TEST_BATCH, PEAK_RATE, WARM_UP = 2, 100, 500, 5e-3, 0.15

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.compiling import cold_seconds
 from benchmarks.worker import median_seconds
 from nbgrad import Tensor, jit
-from nbgrad.devices import settings
+from nbgrad.runtime import settings
 
 SMOLLM, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 PROMPT, NEW_TOKENS = "The three most important inventions of the nineteenth century, and how each changed life, are", 32

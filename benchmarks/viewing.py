@@ -6,7 +6,7 @@ import time
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
-from nbgrad.views.widgets.stepper import Stepper
+from nbgrad.report.views.widgets.stepper import Stepper
 
 SETUP = """
 from benchmarks.libraries import LIBRARIES

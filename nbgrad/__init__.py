@@ -9,30 +9,34 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.compile.ir.op import Op
 from nbgrad.devices import mpi as _mpi  # noqa: F401  # so that `nbgrad.devices.mpi.world()` needs no import of its own
 from nbgrad.devices.counters import GlobalCounters
-from nbgrad.devices.settings import Context, Device
-from nbgrad.tensor import Tensor, TinyJit, Variable, dtypes, jit, vmap
+from nbgrad.lang import method as _method  # noqa: F401  # which adds `Tensor.custom_kernel`
+from nbgrad.runtime.settings import Context, Device
+from nbgrad.tensor import Tensor, Variable, dtypes
+from nbgrad.transforms.jit import TinyJit, jit
+from nbgrad.transforms.vmap import vmap
 
 if TYPE_CHECKING:
     from nbgrad import lang, nn
-    from nbgrad.authoring.backends import Backend
-    from nbgrad.authoring.calls import grade, raw_kernel
-    from nbgrad.authoring.rules import active_rules, rule
-    from nbgrad.devices.report import Report
+    from nbgrad.exercises.grading import grade
+    from nbgrad.exercises.rules import rule
+    from nbgrad.extend.backends import Backend
+    from nbgrad.extend.raw import raw_kernel
+    from nbgrad.extend.rules import active_rules
     from nbgrad.formats.c import export
-    from nbgrad.tensor.capturing import capture
-    from nbgrad.views.comparison import Comparison
+    from nbgrad.report.capture import capture
+    from nbgrad.report.report import compare
 
 #: What is loaded when it is first used, so that the import is quick.
 _LATER = {
-    "Backend": "nbgrad.authoring.backends:Backend",
-    "active_rules": "nbgrad.authoring.rules:active_rules",
-    "capture": "nbgrad.tensor.capturing:capture",
+    "Backend": "nbgrad.extend.backends:Backend",
+    "active_rules": "nbgrad.extend.rules:active_rules",
+    "capture": "nbgrad.report.capture:capture",
+    "compare": "nbgrad.report.report:compare",
     "export": "nbgrad.formats.c:export",
-    "grade": "nbgrad.authoring.calls:grade",
-    "lang": "nbgrad.lang:",
+    "grade": "nbgrad.exercises.grading:grade",
     "nn": "nbgrad.nn:",
-    "raw_kernel": "nbgrad.authoring.calls:raw_kernel",
-    "rule": "nbgrad.authoring.rules:rule",
+    "raw_kernel": "nbgrad.extend.raw:raw_kernel",
+    "rule": "nbgrad.exercises.rules:rule",
 }
 
 __all__ = [
@@ -67,23 +71,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *_LATER})
-
-
-def compare(*reports: Report, **named: Report) -> Comparison:
-    """Time the reports of different programs in turns, and set their results and code against the first one's.
-
-    >>> from nbgrad import capture
-    >>> x = Tensor([1.0, 2.0, 3.0])
-    >>> with capture() as squared:
-    ...     _ = (x * x).sum().realize()
-    >>> with capture() as doubled:
-    ...     _ = (x + x).sum().realize()
-    >>> compare(squared=squared, doubled=doubled).errors
-    {'squared': 0.0, 'doubled': 2.0}
-    """
-    from nbgrad.views.comparison import compare_reports
-
-    return compare_reports({f"report {number}": report for number, report in enumerate(reports, 1)} | named)
 
 
 def load_ipython_extension(ipython: Any) -> None:

@@ -11,8 +11,8 @@ _PACKAGE = Path(__file__).parent
 
 
 def list_devices() -> None:
-    from nbgrad.views.devices import devices_view
-    from nbgrad.views.text import as_text
+    from nbgrad.report.views.devices import devices_view
+    from nbgrad.report.views.text import as_text
 
     print(as_text(devices_view(), in_colour=sys.stdout.isatty()))
 

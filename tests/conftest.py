@@ -4,6 +4,7 @@ import re
 import shutil
 import signal
 import sys
+import tempfile
 from ctypes.util import find_library
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from nbgrad.devices.registry import usable_name
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), os.getenv("PYTHONPATH")]))
 # The tests and doctests expect the CPU, even beside a GPU. `make test-devices` sets another.
 os.environ.setdefault("DEV", "CPU")
+# Some tests break the compiler on purpose, and what it then builds must not reach the user's cache.
+_cache = tempfile.TemporaryDirectory()
+os.environ.setdefault("NBGRAD_CACHE_DIR", _cache.name)
 # A shell's background job starts with Ctrl-C ignored, and would hand that on to the processes that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -66,7 +66,7 @@ assert set(nbgrad.__all__) <= set(dir(nbgrad)) and not hasattr(nbgrad, "nothing"
 from nbgrad import *
 assert nn.Linear and lang.range and callable(export)
 """
-    later = {"nbgrad.compile.pipeline", "nbgrad.nn", "nbgrad.lang", "nbgrad.devices.report", "llvmlite"}
+    later = {"nbgrad.compile.pipeline", "nbgrad.nn", "nbgrad.lang", "nbgrad.report", "llvmlite"}
     assert later.isdisjoint(python("-c", program).split())
 
 

@@ -10,8 +10,8 @@ class Programs(list):
     """An observer of launches, which lists the distinct programs that ran."""
 
     def __call__(self, launched):
-        if launched.plan.program not in self:
-            self.append(launched.plan.program)
+        if launched.plan.executable not in self:
+            self.append(launched.plan.executable)
 
 
 def live_records():

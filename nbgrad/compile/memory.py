@@ -6,13 +6,13 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
+from nbgrad.compile.binary import ScheduleBinary
 from nbgrad.compile.ir.node import Node
-from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import aligned, capacity
-from nbgrad.compile.schedule import Schedule
 
+Stored = TypeVar("Stored")  # what names a tensor: its number, or its node
 _ENDLESS = 1 << 128
 
 
@@ -24,67 +24,70 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class MemoryPlan:
-    places: Mapping[Node, Place]
-    workspaces: tuple[tuple[Place, ...], ...]  # for each call, its shared scratch
+class MemoryPlan(Generic[Stored]):
+    places: Mapping[Stored, Place]
+    workspaces: tuple[tuple[Place, ...], ...]  # for each step, its shared scratch
     allocations: tuple[int, ...]  # the bytes of each buffer that follows the inputs, the arena last
     overwritten: frozenset[int]  # the inputs that are written over
-    first_overwrite: int | None  # the call that begins it: until then, a launch can be abandoned
+    first_overwrite: int | None  # the step that begins it: until then, a launch can be abandoned
 
 
 def nbytes_of(node: Node) -> int:
     return capacity(node.shape) * node.dtype.itemsize
 
 
-def plan_memory(schedule: Schedule, inputs: int, results: Sequence[Node], donated: frozenset[int]) -> MemoryPlan:
-    """`results` outlive the launch. Of the `inputs`, those in `donated` may be written over."""
-    calls = schedule.calls
-    last_use = schedule.last_uses | dict.fromkeys(results, len(calls))
-    received: dict[int, list[Node]] = {}
-    for exchange in schedule.exchanges:
-        received.setdefault(exchange.before, []).extend(exchange.outputs)
+def plan_memory(
+    schedule: ScheduleBinary, results: Sequence[int], donated: frozenset[int], inputs: int | None = None
+) -> MemoryPlan[int]:
+    """`results` outlive the launch. Of the inputs, those in `donated` may be written over."""
+    steps, sizes, inputs = schedule.steps, schedule.sizes, schedule.inputs if inputs is None else inputs
+    last_use = {tensor: number for number, step in enumerate(steps) for tensor in (*step.outputs, *step.inputs)}
+    received: dict[int, list[int]] = {}
+    for before, sent, made in schedule.exchanges:  # an exchange counts as the start of the step after it
+        last_use |= {tensor: max(last_use.get(tensor, 0), before) for tensor in (*made, *sent)}
+        received.setdefault(before, []).extend(made)
+    last_use |= dict.fromkeys(results, len(steps))
     first, first_overwrite = _share_in_place(schedule, last_use, donated)
-    ends = {first.get(node, node): end for node, end in sorted(last_use.items(), key=lambda pair: pair[1])}
+    ends = {first.get(tensor, tensor): end for tensor, end in sorted(last_use.items(), key=lambda pair: pair[1])}
 
-    places = {node: Place(node.argument(int)) for node in ends if node.op is Op.INPUT}
-    allocations = [node for node, end in ends.items() if end == len(calls) and node not in places]
-    places |= {node: Place(number) for number, node in enumerate(allocations, inputs)}
-    arena, arena_number = _Arena(calls[0].kernel.target.alignment if calls else 1), inputs + len(allocations)
+    places = {tensor: Place(tensor) for tensor in ends if tensor < schedule.inputs}
+    allocations = [tensor for tensor, end in ends.items() if end == len(steps) and tensor not in places]
+    places |= {tensor: Place(number) for number, tensor in enumerate(allocations, inputs)}
+    arena, arena_number = _Arena(schedule.alignment), inputs + len(allocations)
     workspaces = []
-    for number, call in enumerate(calls):
-        for node in (*received.get(number, ()), *call.outputs):
-            if node not in first and node not in places:
-                places[node] = Place(arena_number, arena.take(nbytes_of(node), number, ends[node]))
-        workspaces.append(
-            tuple(Place(arena_number, arena.take(array.nbytes, number, number)) for array in call.kernel.workspace)
-        )
-    places |= {node: places[owner] for node, owner in first.items()}
-    overwritten = frozenset(owner.argument(int) for owner in first.values() if owner.op is Op.INPUT)
-    return MemoryPlan(
-        places, tuple(workspaces), (*map(nbytes_of, allocations), arena.peak), overwritten, first_overwrite
-    )
+    for number, step in enumerate(steps):
+        for tensor in (*received.get(number, ()), *step.outputs):
+            if tensor not in first and tensor not in places:
+                places[tensor] = Place(arena_number, arena.take(sizes[tensor], number, ends[tensor]))
+        scratch = schedule.kernels[step.kernel].workspace
+        workspaces.append(tuple(Place(arena_number, arena.take(nbytes, number, number)) for nbytes in scratch))
+    places |= {tensor: places[owner] for tensor, owner in first.items()}
+    overwritten = frozenset(owner for owner in first.values() if owner < schedule.inputs)
+    allocated = (*map(sizes.__getitem__, allocations), arena.peak)
+    return MemoryPlan(places, tuple(workspaces), allocated, overwritten, first_overwrite)
 
 
 def _share_in_place(
-    schedule: Schedule, last_use: dict[Node, int], donated: frozenset[int]
-) -> tuple[dict[Node, Node], int | None]:
-    """For each output that is written over a dying value, the first node to have had that memory."""
+    schedule: ScheduleBinary, last_use: dict[int, int], donated: frozenset[int]
+) -> tuple[dict[int, int], int | None]:
+    """For each output that is written over a dying tensor, the first tensor to have had that memory."""
     # A failed check must leave the inputs as they were. Checks open their kernel, so that one may already overwrite.
-    checking = ((number, call) for number, call in enumerate(schedule.calls) if call.faults or call.may_fail_midway)
-    last_check = max((number + call.may_fail_midway for number, call in checking), default=0)
-    first: dict[Node, Node] = {}
+    checking = [number + step.may_fail_midway for number, step in enumerate(schedule.steps) if step.checks]
+    last_check = max(checking, default=0)
+    first: dict[int, int] = {}
     first_overwrite = None
-    for number, call in enumerate(schedule.calls):
-        starts = call.starts
+    for number, step in enumerate(schedule.steps):
+        starts = dict(step.starts)
         # An input that a custom kernel also reads under another name must keep its values.
-        taken = {base for base in starts.values() if call.inputs.count(base) > 1}
-        for source, result in ((call.inputs[source], call.outputs[result]) for source, result in call.kernel.shares):
+        taken = {base for base in starts.values() if step.inputs.count(base) > 1}
+        for which_input, which_output in schedule.kernels[step.kernel].in_place:
+            source, result = step.inputs[which_input], step.outputs[which_output]
             is_update = result in starts
-            if last_use[source] > number or {source, result} & taken or (is_update and source is not starts[result]):
+            if last_use[source] > number or {source, result} & taken or (is_update and source != starts[result]):
                 continue
-            if source.op is Op.INPUT:
-                is_useful = is_update or last_use[result] == len(schedule.calls)
-                if source.arg not in donated or number < last_check or not is_useful:
+            if source < schedule.inputs:
+                is_useful = is_update or last_use[result] == len(schedule.steps)
+                if source not in donated or number < last_check or not is_useful:
                     continue
                 first_overwrite = number if first_overwrite is None else first_overwrite
             first[result] = first.get(source, source)

@@ -1,4 +1,4 @@
-"""Every pass, in order, from a graph to source."""
+"""Every pass, in order, from a graph to source. Read `schedule_graph`, then `compile_kernel`, then `lower`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import ParamSpec, TypeVar
 
+from nbgrad.compile.binary import Source
 from nbgrad.compile.custom.blocks import check_room, give_to_threads
 from nbgrad.compile.custom.compiled import CompiledCustom
 from nbgrad.compile.custom.cores import run_threads_in_turn, share_among_cores
@@ -15,113 +15,133 @@ from nbgrad.compile.custom.fragments import tiles_on_threads
 from nbgrad.compile.custom.phases import cut_into_phases
 from nbgrad.compile.custom.tiles import tiles_on_cores
 from nbgrad.compile.custom.vectors import fit_vectors
-from nbgrad.compile.fitting import arguments_to_spare, check_bindings, check_dtypes, check_memory
 from nbgrad.compile.fusion.attribution import Attribution
 from nbgrad.compile.fusion.costs import MOST_PARTS, stored_form
+from nbgrad.compile.fusion.deduplication import MOST_VARIANTS, share_kernels
 from nbgrad.compile.fusion.formulas import Piece, cut, write_formulas
 from nbgrad.compile.fusion.kernels import Group, group_stages
-from nbgrad.compile.fusion.parameters import share_kernels
 from nbgrad.compile.fusion.stages import Root, find_stages
 from nbgrad.compile.ir.custom import Custom, Result, results_of
 from nbgrad.compile.ir.graph import Graph
-from nbgrad.compile.ir.kernel import Kernel
-from nbgrad.compile.ir.loops import Body, Procedure, map_expressions, task_loop
+from nbgrad.compile.ir.kernel import Kernel, Mode
+from nbgrad.compile.ir.log import begin_kernel, begin_stage, current_trace, if_wanted, record_step, untraced
+from nbgrad.compile.ir.loops import Body, Procedure, map_expressions
 from nbgrad.compile.ir.node import Node, Scalar
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.lower.blocks import nest_long_sums
-from nbgrad.compile.lower.groups import place_barriers, share_scratch
+from nbgrad.compile.ir.rewrite import Rewriter, Rules, leaving_out
+from nbgrad.compile.lower.blocked_sums import LONGEST, nest_long_sums
+from nbgrad.compile.lower.clamping import protect_loads
 from nbgrad.compile.lower.hoisting import hoist
-from nbgrad.compile.lower.integers import choose_integers, plain_divisions
-from nbgrad.compile.lower.lanes import separate_lanes
-from nbgrad.compile.lower.nest import build_loops
-from nbgrad.compile.lower.safety import protect_loads
-from nbgrad.compile.lower.shuffles import shuffles, transpose_tiles
-from nbgrad.compile.lower.tails import resolve_tails
+from nbgrad.compile.lower.integers import divisions, narrow_offsets, plain_divisions, widths
+from nbgrad.compile.lower.loop_nest import build_loops
+from nbgrad.compile.lower.peeling import resolve_tails
+from nbgrad.compile.lower.scalarize import separate_lanes
+from nbgrad.compile.lower.shared_memory import place_barriers, share_scratch
+from nbgrad.compile.lower.spmd import number_threads
 from nbgrad.compile.lower.tasks import number_tasks
-from nbgrad.compile.lower.threads import number_threads
 from nbgrad.compile.lower.unrolling import unroll
-from nbgrad.compile.lower.vectors import flatten, vectorize
+from nbgrad.compile.lower.vectorize import flatten, vectorize
 from nbgrad.compile.lower.warps import accumulation, spread_over_warps
 from nbgrad.compile.opts.apply import apply_opt
 from nbgrad.compile.opts.axes import IllegalOpt
+from nbgrad.compile.opts.limits import arguments_to_spare, check_bindings, check_dtypes, check_memory
 from nbgrad.compile.opts.text import Opt, parse_opts
 from nbgrad.compile.recipes.choose import recipe
 from nbgrad.compile.render.dialects import RENDERERS
-from nbgrad.compile.render.source import Source
-from nbgrad.compile.rewrite import Rewriter, Rules
 from nbgrad.compile.rules.algebra import contraction
 from nbgrad.compile.rules.numerics import numeric_passes
-from nbgrad.compile.rules.switches import switched_off
+from nbgrad.compile.rules.shuffles import shuffles, transpose_tiles
+from nbgrad.compile.rules.switches import check_optional
 from nbgrad.compile.schedule import Call, CompiledKernel, Schedule
 from nbgrad.compile.sharding.distribute import distribute
 from nbgrad.compile.sharding.exchanges import place_exchanges
 from nbgrad.compile.simplifying import simplify_graph
 from nbgrad.compile.target import Options, Target
-from nbgrad.compile.trace import begin_kernel, begin_stage, current_trace, if_wanted, record_step, untraced
 
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
-Pass = tuple[str, str, Callable[[Body], Body]]  # a name, what it does, and the function
 #: Enough for `where`, which has three operands and a result.
 _FEWEST_ARGUMENTS = 4
+#: A recipe gives a stage at most this many scratch arrays.
+_MOST_SCRATCH = 4
 
 
 def compile_graph(graph: Graph, target: Target, options: Options) -> Schedule:
-    """The kernels that compute a graph's outputs."""
-    if options.tf32 and target.gpu:
-        target = replace(target, gpu=replace(target.gpu, rounds_to_tf32=True))
-    # What fusion may use of a kernel's arguments. The rest are for the status word and the recipes' scratch arrays.
-    most_arguments = target.gpu.arguments * 3 // 4 if target.gpu else sys.maxsize
-    with switched_off(options.without):
-        schedule = _compile_graph(graph, target, options, most_arguments)
-        while most_arguments > _FEWEST_ARGUMENTS and not all(_has_room(call.kernel) for call in schedule.calls):
-            most_arguments = max(most_arguments * 2 // 3, _FEWEST_ARGUMENTS)
-            schedule = _compile_graph(graph, target, options, most_arguments)
+    """The kernels that compute a graph's outputs, each lowered to source."""
+    schedule = schedule_graph(graph, target, options)
+    for call in schedule.distinct_calls:
+        _ = call.kernel
     return schedule
 
 
-def _has_room(kernel: CompiledKernel) -> bool:
-    """Whether the driver takes that many arguments. Fusion can do nothing about a hand-written kernel's."""
-    gpu = kernel.target.gpu
-    return gpu is None or isinstance(kernel.formula, Custom) or arguments_to_spare(kernel.loops, gpu) >= 0
+def schedule_graph(graph: Graph, target: Target, options: Options) -> Schedule:
+    """The formulas that compute a graph's outputs. Each is lowered when its `kernel` is first asked for.
+
+    A GPU's driver limits a kernel's arguments. Fusion cannot know how many the recipes will add, so it leaves them a
+    quarter, and the graph is fused again with more left over if that was too few.
+    """
+    if options.without:
+        check_optional(options.without)
+    if options.tf32 and target.gpu:
+        target = replace(target, gpu=replace(target.gpu, rounds_to_tf32=True))
+    most_arguments = target.gpu.arguments * 3 // 4 if target.gpu else sys.maxsize
+    with leaving_out(options.without):
+        schedule = _schedule(graph, target, options, most_arguments)
+        while most_arguments > _FEWEST_ARGUMENTS and not all(map(_has_room, schedule.distinct_calls)):
+            most_arguments = max(most_arguments * 2 // 3, _FEWEST_ARGUMENTS)
+            schedule = _schedule(graph, target, options, most_arguments)
+    return schedule
 
 
-def _compile_graph(graph: Graph, target: Target, options: Options, most_arguments: int) -> Schedule:
-    most_parts = min(MOST_PARTS, most_arguments - 1)
-    nodes, outputs, faults, together, origins = simplify_graph(graph, options, most_parts)
+def _schedule(graph: Graph, target: Target, options: Options, most_arguments: int) -> Schedule:
+    # Algebra on whole tensors, with the user's rules.
+    nodes, outputs, faults, together, origins = simplify_graph(graph, options, min(MOST_PARTS, most_arguments - 1))
     held = dict(enumerate(nodes))  # what a buffer would hold of each position
-    # After algebra, which has made each check a result: a device then learns of the others' as of any maximum.
+
+    # Sharding. After algebra, which has made each check a result: a device learns of the others' as of any maximum.
     if spread := graph.sharding and distribute([*faults, *outputs], graph.sharding, origins):
         outputs, faults, together = map(spread.parts_of, (outputs, faults, together))
         origins, (held, splits) = spread.origins, spread.place(nodes)
+
+    # Fusion: which values are computed once, as stages, and which stages share a kernel.
     roots = find_stages(outputs, faults, options.fuse, most_arguments)
-    groups = group_stages(roots, options.fuse, together, most_arguments)
-    groups = _one_for_each_launch(groups)
+    groups = _one_for_each_launch(group_stages(roots, options.fuse, together, most_arguments))
     groups, exchanges = place_exchanges(groups, spread.reasons) if spread else (groups, [])
     given = dict(options.opts)
     if stray := [number for number in given if number >= len(groups)]:
         raise IllegalOpt(f"there is no kernel {stray[0]} to give opts to: this schedule has {len(groups)}.")
+
+    # Deduplication: kernels that differ only in some numbers become one.
     cuts = {group: cut(group) for group in groups if group.roots[-1].node.op is not Op.CUSTOM}
     names = {variable.argument(Scalar).name for variable in graph.variables}
-    shared = share_kernels([piece for piece, _, _ in cuts.values()], names)
-    attribution, calls = Attribution(origins), []
+    shared = share_kernels([piece for piece, _, _ in cuts.values()], names) if len(cuts) > MOST_VARIANTS else {}
+
+    # Formulas.
+    attribution, calls, is_logged = Attribution(origins), [], current_trace() is not None
     for number, group in enumerate(groups):
         opts = parse_opts(given[number]) if number in given else None if options.optimise else ()
+        call = partial(Call, target=target, opts=opts, without=options.without, compile=compile_kernel)
         with if_wanted(number):
             if group in cuts:
                 piece, inputs, base = cuts[group]
                 piece, literals = shared.get(piece) or (piece, {})
-                call = _compile_group(group, piece, attribution.positions_of(group), target, opts)
-                calls.append(replace(call, inputs=tuple(inputs), base=base, literals=literals))
+                call = partial(call, inputs=tuple(inputs), base=base, literals=literals)
+                calls.append(_call_formula(call, group, piece, attribution.positions_of(group), options.without))
             else:
-                calls.append(_call_custom(group.roots[-1], origins, target, opts))
-    stored = {node for step in (calls, exchanges) for one in step for node in one.outputs}
-    homes = {
-        position: home
-        for position, node in held.items()
-        if (home := stored_form(node)) in stored or home.op is Op.INPUT
-    }
+                calls.append(_call_custom(call, group.roots[-1], origins))
+            if is_logged:  # so that each kernel's steps are logged together
+                _ = calls[-1].kernel
+
+    stored = {node for steps in (calls, exchanges) for step in steps for node in step.outputs}
+    homes = {at: home for at, node in held.items() if (home := stored_form(node)) in stored or home.op is Op.INPUT}
     return Schedule(graph, tuple(calls), homes, origins, tuple(exchanges), splits if spread else {})
+
+
+def _has_room(call: Call) -> bool:
+    """Whether the driver takes a kernel's arguments. Fusion can do nothing about a hand-written kernel's."""
+    gpu, formula = call.target.gpu, call.formula
+    if gpu is None or isinstance(formula, Custom):
+        return True
+    most = len(call.arguments) + len(formula.variables) + _MOST_SCRATCH * len(formula.stages) + 1
+    return most <= gpu.arguments or arguments_to_spare(call.kernel.loops, gpu) >= 0
 
 
 def _one_for_each_launch(groups: list[Group]) -> list[Group]:
@@ -133,169 +153,199 @@ def _one_for_each_launch(groups: list[Group]) -> list[Group]:
     return list(launches.values())
 
 
-def _compile_group(
-    group: Group, piece: Piece, positions: frozenset[int], target: Target, opts: tuple[Opt, ...] | None
+def _call_formula(
+    call: Callable[..., Call], group: Group, piece: Piece, positions: frozenset[int], without: frozenset[str]
 ) -> Call:
-    """A call that is yet to be given its inputs."""
     reasons = tuple(root.reason for root in group.stored if root.reason)
     begin_kernel(piece.name, positions)
-    begin_stage("fusion")
     if current_trace():
+        begin_stage("fusion")
         computed = Graph.of(*(node for results in piece.stages for _, node in results))
         why = " ".join(reason.template.format(it="The result", reader="its reader") for reason in reasons)
         record_step("fuse", why or "A check with no kernel to join.", f"{len(group.members)} operations", computed)
-    kernel = compile_kernel(_formulas(piece), target, opts)
+        begin_stage("formulas")
+    formula = write_formulas(piece) if current_trace() else _remembered_formulas(piece, without)
     outputs, faults = (tuple(root.node for root in roots) for roots in (group.stored, group.checks))
-    return Call(kernel, (), outputs, None, faults, reasons, positions)
+    return call(formula, outputs=outputs, faults=faults, reasons=reasons, positions=positions)
 
 
-def _call_custom(root: Root, origins: dict[Node, frozenset[int]], target: Target, opts: tuple[Opt, ...] | None) -> Call:
+def _call_custom(call: Callable[..., Call], root: Root, origins: dict[Node, frozenset[int]]) -> Call:
     custom, outputs = root.node.argument(Result).kernel, results_of(root.node)
     positions = frozenset().union(*(origins.get(node, ()) for node in outputs))
     begin_kernel(custom.name, positions)
     inputs, reasons = tuple(map(stored_form, root.node.inputs)), (root.reason,) if root.reason else ()
-    return Call(compile_kernel(custom, target, opts), inputs, outputs, None, (), reasons, positions)
+    return call(custom, inputs=inputs, outputs=outputs, reasons=reasons, positions=positions)
 
 
-def _remembered(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-    """Keep recent results. A trace wants to see the work, so it does not use them."""
-    cached: Callable[Arguments, Returned] = lru_cache(maxsize=1024)(function)  # type: ignore[assignment]
-    return lambda *arguments, **named: (function if current_trace() else cached)(*arguments, **named)
-
-
-@_remembered
-def _formulas(piece: Piece) -> Kernel:
-    begin_stage("formulas")
+@lru_cache(maxsize=1024)
+def _remembered_formulas(piece: Piece, without: frozenset[str]) -> Kernel:
     return write_formulas(piece)
 
 
-@_remembered
-def compile_kernel(formula: Kernel, target: Target, opts: tuple[Opt, ...] | None) -> CompiledKernel:
-    """Apply `opts`, or the recipe's if they are None, and lower the result to source."""
+def compile_kernel(
+    formula: Kernel, target: Target, opts: tuple[Opt, ...] | None, without: frozenset[str] = frozenset()
+) -> CompiledKernel:
+    """Apply `opts`, or the recipe's if they are None, and lower the result to source.
+
+    Recent results are remembered. A log of rewrites wants to see the work, so it does not use them.
+    """
+    with leaving_out(without):
+        return (_compile if current_trace() else _remembered_kernel)(formula, target, opts, without)
+
+
+def _compile(formula: Kernel, target: Target, opts: tuple[Opt, ...] | None, without: frozenset[str]) -> CompiledKernel:
     begin_stage("opts")
-    check_dtypes(formula, target)
+    if target.lacks:
+        check_dtypes(formula, target)
     if isinstance(formula, Custom):
         return _compile_custom(formula, target, opts)
-    kernel = formula
     if opts is None:
-        with untraced():
+        with untraced(), leaving_out(frozenset()):
             opts, kernel = recipe(formula, target)
-    if kernel is formula or current_trace():
+        is_applied = not current_trace()
+    else:
+        is_applied = False
+    if not is_applied:
         kernel = formula
         for opt in opts:
             kernel = apply_opt(kernel, opt)
-    check_bindings(kernel, target)
-    levels = dict(lower(kernel, target))
-    procedure = levels["hoisting"]
+    if target.gpu or not is_applied:  # the CPU's recipes bind only what a CPU has
+        check_bindings(kernel, target)
+    levels = dict(lower(kernel, target, formula.variables))
     if target.gpu:
-        check_memory(procedure, target.gpu)
-    return CompiledKernel(target, formula, opts, kernel, levels["tails"], *_rendered(procedure, target))
+        check_memory(levels["hoisting"], target.gpu)
+    source = _render(levels["hoisting"], target)
+    return CompiledKernel(target, formula, opts, kernel, levels["tails"], source, levels["hoisting"])
+
+
+_remembered_kernel = lru_cache(maxsize=1024)(_compile)
 
 
 def _compile_custom(custom: Custom, target: Target, opts: tuple[Opt, ...] | None) -> CompiledKernel:
     if opts:
         raise IllegalOpt(f"cannot give {opts[0]} to {custom.name}: its loops are written by hand. Edit them instead.")
     if custom.payload is not None:
-        return CompiledCustom(target, custom, (), custom, custom.procedure, Source(custom.text, (), 0), ())
+        return CompiledCustom(
+            target, custom, (), custom, custom.procedure, Source(custom.text, (), 0), custom.procedure
+        )
     levels = dict(lower_custom(custom, target))
-    procedure = levels["hoisting"]
     if target.gpu:
-        check_room(procedure, target.gpu, target.name)
-    return CompiledCustom(target, custom, (), custom, levels["loops"], *_rendered(procedure, target))
+        check_room(levels["hoisting"], target.gpu, target.name)
+    source = _render(levels["hoisting"], target)
+    return CompiledCustom(target, custom, (), custom, levels["loops"], source, levels["hoisting"])
 
 
-def _rendered(procedure: Procedure, target: Target) -> tuple[Source, tuple[int, ...], Procedure | None]:
-    """The source, each phase's number of tasks and, for a GPU, the procedure itself."""
+def _render(procedure: Procedure, target: Target) -> Source:
     begin_stage("source")
     source = RENDERERS[target.dialect](procedure, target)
     record_step("render", "Each statement is spelled in the target's language.", procedure, source.text)
-    tasks = tuple(loop.axis.limit if (loop := task_loop(phase)) else 1 for phase in procedure.phases)
-    return source, tasks, procedure if target.gpu else None
+    return source
 
 
-def lower(kernel: Kernel, target: Target) -> Iterator[tuple[str, Procedure]]:
-    """The procedure after each pass."""
+class _Lowering:
+    """A procedure on its way down. Each method runs one pass, and gives its name with the procedure after it."""
+
+    def __init__(self, procedure: Procedure) -> None:
+        self.procedure = procedure
+
+    def run(self, name: str, change: Callable[..., Body], purpose: str = "", **given: object) -> tuple[str, Procedure]:
+        begin_stage(name)
+        before, self.procedure = self.procedure, self.procedure.with_bodies(partial(change, **given))
+        if purpose:
+            record_step(change.__name__, purpose, before, self.procedure)
+        return name, self.procedure
+
+    def rewrite(self, name: str, rules: Rules) -> tuple[str, Procedure]:
+        """A pass that is a set of rules. It is skipped if the procedure has nothing that one of them is for."""
+        if not rules.may_fire(self.procedure.contents):
+            return name, self.procedure
+        return self.run(name, lambda body: map_expressions(body, Rewriter(rules)))
+
+
+def lower(kernel: Kernel, target: Target, variables: tuple[Node, ...]) -> Iterator[tuple[str, Procedure]]:
+    """Lower a formula, with its opts applied, to the loops that a renderer spells. It gives each pass's result."""
     begin_stage("loops")
-    spread = spread_over_warps(kernel)
-    record_step("spread_over_warps", "Each of a warp's threads holds a fragment of a matrix tile.", kernel, spread)
-    nested = nest_long_sums(spread)
-    record_step("nest_long_sums", "A long float sum adds up blocks, to keep its rounding error small.", spread, nested)
-    ready = share_scratch(nested)
-    procedure = build_loops(ready, target)
-    record_step("build_loops", "Each axis becomes a loop, and each reduction an accumulator.", nested, procedure)
-    yield from _through(procedure, [*_passes_for_formulas(ready, target), *_passes(target)])
+    if any(stage.tile for stage in kernel.stages):
+        before, kernel = kernel, spread_over_warps(kernel)
+        record_step("spread_over_warps", "Each of a warp's threads holds a fragment of a matrix tile.", before, kernel)
+    if any(stage.terms_summed > LONGEST for stage in kernel.stages):
+        before, kernel = kernel, nest_long_sums(kernel)
+        record_step(
+            "nest_long_sums", "A long float sum adds up blocks, to keep its rounding error small.", before, kernel
+        )
+    ready = share_scratch(kernel) if target.gpu else kernel
+    loops = _Lowering(build_loops(ready, target, variables))
+    record_step("build_loops", "Each axis becomes a loop, and each reduction an accumulator.", kernel, loops.procedure)
+    yield "loops", loops.procedure
+
+    if target.gpu:  # before loops are peeled, so that each copy of one has its barriers
+        yield loops.run("barriers", place_barriers, "Threads wait for one another around each use of shared memory.")
+    yield loops.run("safety", protect_loads)  # while the guards are still there to prove loads safe by
+    yield loops.run("tails", resolve_tails, "Loops end early, and whole tiles skip the tests that the last one needs.")
+    if target.gpu:
+        purpose = "Loops over blocks and threads become arithmetic on their numbers."
+        yield loops.run("threads", number_threads, purpose, kernel=ready, target=target)
+    yield from _lower_loops(loops, target)
 
 
 def lower_custom(custom: Custom, target: Target) -> Iterator[tuple[str, Procedure]]:
     """`lower`, for loops that are written by hand."""
     begin_stage("loops")
-    procedure = cut_into_phases(custom)
-    record_step("trace", "The function ran once, and what it did to its buffers became loops.", custom, procedure)
-    yield from _through(procedure, [*_passes_for_custom(target), *_passes(target)])
+    loops = _Lowering(cut_into_phases(custom))
+    record_step("trace", "The function ran once, and what it did to its buffers became loops.", custom, loops.procedure)
+    yield "loops", loops.procedure
 
-
-def _through(procedure: Procedure, passes: list[Pass | None]) -> Iterator[tuple[str, Procedure]]:
-    yield "loops", procedure
-    for name, purpose, change in filter(None, passes):
-        begin_stage(name)
-        before, procedure = procedure, procedure.with_bodies(change)
-        if purpose:
-            record_step(getattr(change, "func", change).__name__, purpose, before, procedure)
-        yield name, procedure
-
-
-def _passes_for_formulas(kernel: Kernel, target: Target) -> list[Pass | None]:
-    gpu, as_threads = target.gpu, partial(number_threads, kernel=kernel, target=target)
-    return [
-        # Before loops are peeled, so that each copy of one has its barriers.
-        ("barriers", "Threads wait for one another around each use of shared memory.", place_barriers) if gpu else None,
-        # While the guards are still there to prove loads safe by.
-        ("safety", "", protect_loads),
-        ("tails", "Loops end early, and whole tiles skip the tests that the last one needs.", resolve_tails),
-        ("threads", "Loops over blocks and threads become arithmetic on their numbers.", as_threads) if gpu else None,
-    ]
-
-
-def _passes_for_custom(target: Target) -> list[Pass | None]:
-    def given(change: Callable[[Body, Target], Body]) -> Callable[[Body], Body]:
-        return partial(change, target=target)  # type: ignore[call-arg]
-
-    on_cores: list[Pass] = [
-        ("tiles", "A product of tiles is summed a piece at a time, in registers.", given(tiles_on_cores)),
-        ("threads", "A block's threads take turns, from one barrier to the next.", run_threads_in_turn),
-        ("cores", "The outermost parallel loops are cut into tasks.", given(share_among_cores)),
-    ]
-    on_a_gpu: list[Pass] = [
-        ("tiles", "Each thread holds a fragment of every register tile.", given(tiles_on_threads)),
-        ("threads", "Loops over blocks and threads become arithmetic on their numbers.", given(give_to_threads)),
-    ]
+    if target.gpu:
+        yield loops.run(
+            "tiles", tiles_on_threads, "Each thread holds a fragment of every register tile.", target=target
+        )
+        purpose = "Loops over blocks and threads become arithmetic on their numbers."
+        yield loops.run("threads", give_to_threads, purpose, target=target)
+    else:
+        purpose = "A product of tiles is summed a piece at a time, in registers."
+        yield loops.run("tiles", tiles_on_cores, purpose, target=target)
+        yield loops.run("threads", run_threads_in_turn, "A block's threads take turns, from one barrier to the next.")
+        yield loops.run("cores", share_among_cores, "The outermost parallel loops are cut into tasks.", target=target)
     # Last, since the others make vector loops of their own.
-    vectors = "vector loops", "Each vector loop is cut to the machine's width, and goes innermost.", given(fit_vectors)
-    return [*(on_a_gpu if target.gpu else on_cores), vectors]
+    purpose = "Each vector loop is cut to the machine's width, and goes innermost."
+    yield loops.run("vector loops", fit_vectors, purpose, target=target)
+    yield from _lower_loops(loops, target)
 
 
-def _passes(target: Target) -> list[Pass | None]:
-    """Those that every kernel takes."""
-    gpu, as_lanes = target.gpu, partial(separate_lanes, target=target)
-    is_llvm, shuffles_vectors = target.dialect == "llvm", gpu.lanes if gpu else target.dialect == "llvm"
-    return [
-        # Before functions are expanded, whose polynomials place their own roundings.
-        ("contraction", "", _by(contraction + accumulation if gpu else contraction)),
-        # While each expression exists once, and is scalar.
-        *((name, "", _by(rules)) for name, rules in numeric_passes(target)),
-        ("addresses", "Each index becomes one offset into its array.", flatten),
-        ("vectors", "Each vector loop becomes one statement on all of its lanes.", vectorize),
-        ("unrolling", "Each unrolled loop is written out.", unroll),
-        # After unrolling, which is what puts a tile's columns side by side.
-        ("transposes", "", transpose_tiles) if shuffles_vectors else None,
-        ("shuffles", "", _by(shuffles)) if shuffles_vectors else None,
-        None if is_llvm else ("lanes", "What the target cannot do as a vector is done a lane at a time.", as_lanes),
-        None if gpu else ("tasks", "The loops over cores become one range of tasks.", number_tasks),
-        ("divisions", "", _by(plain_divisions)) if gpu else None,
-        ("integers", "", choose_integers),
-        ("hoisting", "Each value is computed once, in the outermost loop where it can be.", hoist),
-    ]
+def _lower_loops(loops: _Lowering, target: Target) -> Iterator[tuple[str, Procedure]]:
+    """The passes that every kernel takes."""
+    gpu, modes = target.gpu, loops.procedure.modes
+    # Before functions are expanded, since their polynomials place their own roundings.
+    yield loops.rewrite("contraction", contraction + accumulation if gpu else contraction)
 
+    # Arithmetic that the machine has no instruction for, while each expression exists once and is scalar.
+    numerics = numeric_passes(target)
+    yield loops.rewrite("widen narrow floats", numerics.widening)  # first, so that the rest see no narrow float
+    yield loops.rewrite("expand arithmetic", numerics.arithmetic)
+    yield loops.rewrite("guard instructions", numerics.guards)  # once floor division has become truncating division
+    yield loops.rewrite("expand functions", numerics.functions)  # after the guards: its shifts and casts are safe
+    yield loops.rewrite("convert narrow floats", numerics.conversions)
 
-def _by(rules: Rules) -> Callable[[Body], Body]:
-    return lambda body: map_expressions(body, Rewriter(rules))
+    yield loops.run("addresses", flatten, "Each index becomes one offset into its array.")
+    if Mode.VECTOR in modes:
+        yield loops.run("vectors", vectorize, "Each vector loop becomes one statement on all of its lanes.")
+    if Mode.UNROLLED in modes:
+        yield loops.run("unrolling", unroll, "Each unrolled loop is written out.")
+    # After unrolling, which is what puts a tile's columns side by side. A gather is a read with an IOTA in its address.
+    if (gpu.lanes if gpu else target.dialect == "llvm") and loops.procedure.has(Op.IOTA):
+        yield loops.run("transposes", transpose_tiles)
+        yield loops.rewrite("shuffles", shuffles)
+    if target.dialect != "llvm":
+        purpose = "What the target cannot do as a vector is done a lane at a time."
+        yield loops.run("lanes", separate_lanes, purpose, target=target)
+    if gpu:
+        yield loops.rewrite("divisions", plain_divisions)
+    elif Mode.CORES in modes:
+        yield loops.run("tasks", number_tasks, "The loops over cores become one range of tasks.")
+
+    # Indices have been exact integers until now.
+    yield loops.rewrite("integers", divisions)
+    if Mode.VECTOR in modes:
+        yield loops.rewrite("integer widths", widths)
+        yield loops.run("offset widths", narrow_offsets)
+    yield loops.run("hoisting", hoist, "Each value is computed once, in the outermost loop where it can be.")

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
+from typing import Any
 
+from nbgrad.compile.binary import Check, KernelBinary, Phase, ScheduleBinary, Source, Step
 from nbgrad.compile.fusion.costs import own_cost
 from nbgrad.compile.fusion.stages import Reason
 from nbgrad.compile.ir.custom import Custom
 from nbgrad.compile.ir.dtype import INDEX, Number
-from nbgrad.compile.ir.graph import Graph
-from nbgrad.compile.ir.grid import Grid, grid_of
-from nbgrad.compile.ir.kernel import Array, Kernel, Memory
-from nbgrad.compile.ir.loops import Procedure
+from nbgrad.compile.ir.graph import Allowed, Graph
+from nbgrad.compile.ir.grid import Grid, grid_of, iterations_of
+from nbgrad.compile.ir.kernel import STATUS, Array, Kernel, Memory, loads_in
+from nbgrad.compile.ir.loops import Procedure, task_loop
 from nbgrad.compile.ir.node import Node, Role, walk
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
 from nbgrad.compile.ir.sharding import Split
 from nbgrad.compile.ir.size import Size, capacity, product
+from nbgrad.compile.memory import MemoryPlan, nbytes_of, plan_memory
 from nbgrad.compile.opts.text import Opt
-from nbgrad.compile.render.source import Source
+from nbgrad.compile.render.c_values import passed_as
 from nbgrad.compile.sharding.exchanges import Exchange
-from nbgrad.compile.sharing import may_share
 from nbgrad.compile.target import Target
 
 
@@ -35,13 +38,45 @@ class CompiledKernel:
     optimised: Kernel  # after the opts
     loops: Procedure  # as the opts shape them, and still fit to read
     source: Source
-    tasks: tuple[int, ...]  # for each phase
-    lowered: Procedure | None = None  # what the source spells, kept for a GPU
+    lowered: Procedure  # what the source spells
+
+    @cached_property
+    def binary(self) -> KernelBinary:
+        """The plain record that a launch reads, still without a device's code."""
+        if self.target.gpu:
+            pairs = zip(self.grids, self.lowered.phases, strict=True)
+            phases = [Phase(grid.blocks, grid.threads, grid.checks, iterations_of(one.body)) for grid, one in pairs]
+        else:
+            checking = {number for number, stage in enumerate(self.optimised.roots) if STATUS in stage.arrays_written}
+            phases = [Phase((tasks, 1, 1), checks=number in checking) for number, tasks in enumerate(self.tasks)]
+        arrays = [array.nbytes for array in (*self.formula.inputs, *self.formula.outputs, *self.workspace)]
+        payload = self.formula.payload if isinstance(self.formula, Custom) else None
+        return KernelBinary(
+            self.formula.name,
+            " ".join(map(str, self.opts)),
+            self.source,
+            tuple(phases),
+            tuple(arrays),
+            tuple(array.nbytes for array in self.workspace),
+            tuple(x.dtype if x.dtype.is_narrow_float else passed_as(x) for x in self.loops.variables),
+            tuple(self.shares),
+            self.flops,
+            self.bytes,
+            self.work,
+            self.has_fixed_work,
+            payload is not None,
+            payload,
+        )
+
+    @property
+    def tasks(self) -> tuple[int, ...]:
+        """On a CPU, how many each phase has."""
+        return tuple(loop.axis.limit if (loop := task_loop(phase)) else 1 for phase in self.lowered.phases)
 
     @cached_property
     def grids(self) -> tuple[Grid, ...]:
         """On a GPU, each phase's launch."""
-        return tuple(map(grid_of, self.lowered.phases)) if self.lowered else ()
+        return tuple(map(grid_of, self.lowered.phases)) if self.target.gpu else ()
 
     @cached_property
     def shares(self) -> list[tuple[int, int]]:
@@ -49,7 +84,7 @@ class CompiledKernel:
         pairs = (
             (source, result) for result in enumerate(self.formula.outputs) for source in enumerate(self.formula.inputs)
         )
-        return [(source[0], result[0]) for source, result in pairs if may_share(self.optimised, source[1], result[1])]
+        return [(source[0], result[0]) for source, result in pairs if _may_share(self.optimised, source[1], result[1])]
 
     @property
     def workspace(self) -> list[Array]:
@@ -100,6 +135,30 @@ class CompiledKernel:
         )
 
 
+def _may_share(kernel: Kernel, source: Array, result: Array) -> bool:
+    """Whether each element of `source` is last read before, or by, the very statement that overwrites it."""
+    # A compiler of the C family assumes that arrays of different types are apart.
+    if source.nbytes != result.nbytes or source.dtype is not result.dtype:
+        return False
+    writers = [stage for stage in kernel.stages if result in stage.arrays_written]
+    begins = kernel.stages.index(writers[0])
+    for reader in kernel.stages:
+        root = [reader, *kernel.hosts(reader)][-1]
+        if source not in reader.arrays_read or kernel.stages.index(root) < begins:
+            continue
+        if writers != [reader] or reader.axes_that_are(Role.ORDERED):
+            return False
+        (write,) = (write for write in reader.writes if write.array == result)
+        if any(load.arg == source for load in loads_in(reader.terms)):
+            return False
+        if any(
+            load.arg == source and source.address(load.inputs) is not result.address(write.position)
+            for load in reader.loads
+        ):
+            return False
+    return True
+
+
 def count_operations(roots: tuple[Node, ...]) -> int:
     counted = (node for node in walk(roots) if node.op in ELEMENTWISE and node.op not in (Op.CAST, Op.BITCAST))
     return sum(node.inputs[-1].dtype is not INDEX for node in counted)
@@ -112,20 +171,29 @@ class Call:
     After a custom kernel's own inputs come those that its kept outputs start as.
     """
 
-    kernel: CompiledKernel
+    formula: Kernel
+    target: Target
+    opts: tuple[Opt, ...] | None  # None leaves them to the recipe
+    without: frozenset[str]  # the rules that are switched off
+    compile: Callable[..., CompiledKernel]  # of those four
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
-    base: Node | None  # what the first output holds before the kernel updates it
-    faults: tuple[Node, ...]  # its checks, by their number in the status word
     reasons: tuple[Reason, ...]  # for storing each output
     positions: frozenset[int]  # the user's operations that it carries out
+    base: Node | None = None  # what the first output holds before the kernel updates it
+    faults: tuple[Node, ...] = ()  # its checks, by their number in the status word
     #: The values of those of the kernel's variables that are not the graph's: see `fusion.parameters`.
     literals: Mapping[Node, Number | Node] = field(default_factory=dict)
+
+    @cached_property
+    def kernel(self) -> CompiledKernel:
+        """The formula lowered to source. A launch does not ask for this if the cache has the kernel's binary."""
+        return self.compile(self.formula, self.target, self.opts, self.without)
 
     @property
     def passed(self) -> list[Number | Node]:
         """For each of the kernel's variables, a number or one of the graph's variables."""
-        return [self.literals.get(variable, variable) for variable in self.kernel.loops.variables]
+        return [self.literals.get(variable, variable) for variable in self.formula.variables]
 
     def scalars(self, values: Mapping[Node, Number]) -> list[Number]:
         """What the kernel is passed, given the values of the graph's variables."""
@@ -134,12 +202,12 @@ class Call:
     @property
     def arguments(self) -> tuple[Node, ...]:
         """The node that each of the kernel's input and output arrays holds."""
-        return *self.inputs[: len(self.kernel.formula.inputs)], *self.outputs
+        return *self.inputs[: len(self.formula.inputs)], *self.outputs
 
     @property
     def starts(self) -> dict[Node, Node]:
         """For each output that the kernel updates, what it holds before."""
-        formula = self.kernel.formula
+        formula = self.formula
         if isinstance(formula, Custom):
             bases = zip(formula.kept, self.inputs[len(formula.inputs) :], strict=True)
             return {self.outputs[number]: base for number, base in bases}
@@ -148,7 +216,7 @@ class Call:
     @property
     def may_fail_midway(self) -> bool:
         """Whether it checks indices as it writes. A formula's checks all come first."""
-        return isinstance(self.kernel.formula, Custom) and bool(self.kernel.formula.checks)
+        return isinstance(self.formula, Custom) and bool(self.formula.checks)
 
 
 @dataclass(frozen=True)
@@ -172,7 +240,83 @@ class Schedule:
             last |= {node: max(last.get(node, 0), exchange.before) for node in (*exchange.outputs, *exchange.inputs)}
         return last
 
+    @cached_property
+    def _kernel_numbers(self) -> list[int]:
+        """For each call, the number of the first that has the same kernel."""
+        first: dict[tuple[int, object], int] = {}
+        return [first.setdefault((id(call.formula), call.opts), number) for number, call in enumerate(self.calls)]
+
+    @cached_property
+    def distinct_calls(self) -> list[Call]:
+        """The first call of each kernel."""
+        return [self.calls[number] for number in dict.fromkeys(self._kernel_numbers)]
+
+    @cached_property
+    def numbers(self) -> dict[Node, int]:
+        """The number that each stored node has in the flattened schedule. An input has that of its slot."""
+        numbers = {node: node.argument(int) for node in self.graph.nodes if node.op is Op.INPUT}
+        fresh = count(self.graph.inputs)
+        steps: list[Call | Exchange] = [*self.calls, *self.exchanges]
+        for step in steps:
+            for node in (*step.inputs, *step.outputs):
+                if node not in numbers:
+                    numbers[node] = node.argument(int) if node.op is Op.INPUT else next(fresh)
+        return numbers | {home: home.argument(int) for home in self.homes.values() if home.op is Op.INPUT}
+
+    def flattened(self, kernels: Sequence[KernelBinary] | None = None) -> ScheduleBinary:
+        """The schedule as plain data, with a binary for each of the `distinct_calls`."""
+        numbers, variables = self.numbers, self.graph.variables
+        kernel_at = {first: place for place, first in enumerate(dict.fromkeys(self._kernel_numbers))}
+        # The launch's own scalars come first, and then each literal with its variable.
+        scalars: dict[tuple[Node, Any], int] = {(variable, None): place for place, variable in enumerate(variables)}
+
+        def numbered(nodes: Iterable[Node]) -> tuple[int, ...]:
+            return tuple(map(numbers.__getitem__, nodes))
+
+        steps = []
+        for call, first in zip(self.calls, self._kernel_numbers, strict=True):
+            pairs = zip(call.formula.variables, call.passed, strict=True)
+            keys = [(given, None) if isinstance(given, Node) else (variable, given) for variable, given in pairs]
+            passed = tuple(scalars.setdefault(key, len(scalars)) for key in keys)
+            starts = tuple((numbers[output], numbers[base]) for output, base in call.starts.items())
+            tensors = numbered(call.inputs), numbered(call.outputs), starts
+            steps.append(Step(kernel_at[first], *tensors, passed, self._checks_of(call), call.may_fail_midway))
+        sizes = {number: nbytes_of(node) for node, number in numbers.items()}
+        return ScheduleBinary(
+            tuple([call.kernel.binary for call in self.distinct_calls] if kernels is None else kernels),
+            tuple(steps),
+            tuple((one.before, numbered(one.inputs), numbered(one.outputs)) for one in self.exchanges),
+            self.graph.inputs,
+            tuple(sizes.get(number, 0) for number in range(max(sizes, default=-1) + 1)),
+            {position: numbers[home] for position, home in self.homes.items()},
+            self.graph.outputs,
+            variables,
+            tuple(value for _, value in scalars)[len(variables) :],
+            tuple(variable.dtype for variable, _ in scalars),
+            self.calls[0].target.alignment if self.calls else 1,
+        )
+
+    def _checks_of(self, call: Call) -> tuple[Check, ...]:
+        if isinstance(call.formula, Custom):
+            return tuple(Check(IndexError, message) for message in call.formula.checks)
+        checks = []
+        for fault in call.faults:
+            _, size, problem = fault.argument(Allowed)
+            position = min(self.origins.get(fault, ()), default=None)
+            message = problem or "index {index} is out of range for an axis of size {size}"
+            checks.append(Check(RuntimeError if problem else IndexError, message, size, position))
+        return tuple(checks)
+
+    def plan_memory(
+        self, results: Iterable[Node], donated: frozenset[int], inputs: int | None = None
+    ) -> MemoryPlan[Node]:
+        """The memory plan, by node and not by number, for a launch that may be given more `inputs` than it reads."""
+        flat = self.flattened()
+        plan = plan_memory(flat, [self.numbers[node] for node in results], donated, inputs)
+        places = {node: plan.places[number] for node, number in self.numbers.items() if number in plan.places}
+        return MemoryPlan(places, plan.workspaces, plan.allocations, plan.overwritten, plan.first_overwrite)
+
     def __str__(self) -> str:
         steps = [(one.before, f"# {one}") for one in self.exchanges]
-        steps += [(at, f"# {call.kernel.formula.name}\n{call.kernel.formula}") for at, call in enumerate(self.calls)]
+        steps += [(at, f"# {call.formula.name}\n{call.formula}") for at, call in enumerate(self.calls)]
         return "\n\n".join(text for _, text in sorted(steps, key=lambda step: step[0]))

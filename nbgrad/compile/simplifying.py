@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from nbgrad.compile.ir.custom import results_of
 from nbgrad.compile.ir.graph import Graph
+from nbgrad.compile.ir.log import begin_stage, current_trace
 from nbgrad.compile.ir.node import Node, walk
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rewrite import Rewriter
+from nbgrad.compile.ir.rewrite import Rewriter
 from nbgrad.compile.rules.checks import fault_of
 from nbgrad.compile.rules.tensors import long_concatenations, tensors
 from nbgrad.compile.rules.user import as_rules
 from nbgrad.compile.target import Options
-from nbgrad.compile.trace import begin_stage, current_trace
 
 
 class Simplified(NamedTuple):
@@ -31,7 +31,8 @@ def simplify_graph(graph: Graph, options: Options, most_parts: int) -> Simplifie
     begin_stage("algebra")
     # Checks are set aside first, since algebra may find that nothing needs the value that one of them guards.
     checks = [fault_of(node) for node in walk(graph.results) if node.op is Op.CHECK]
-    simplify = Rewriter(as_rules(options.rules) + tensors + long_concatenations(most_parts))
+    built_in = tensors + long_concatenations(most_parts)
+    simplify = Rewriter(as_rules(options.rules) + built_in if options.rules else built_in)
     outputs, faults = [simplify(node) for node in graph.results], list(dict.fromkeys(map(simplify, checks)))
     for node in [node for node in simplify.done if node.op is Op.CUSTOM]:
         for result in results_of(node):  # a launch stores these too, needed or not

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from nbgrad.compile.ir.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
 from nbgrad.compile.ir.matrix import Matrix
-
-if TYPE_CHECKING:
-    from nbgrad.compile.rules.user import UserRule
+from nbgrad.compile.ir.rewrite import Rule
 
 
 @dataclass(frozen=True)
@@ -112,4 +109,4 @@ class Options:
     #: Opts, as text, that replace the recipe: each with the number of its kernel in the schedule.
     opts: tuple[tuple[int, str], ...] = ()
     without: frozenset[str] = frozenset()  # rules to leave out, from `rules.switches.optional_rules`
-    rules: tuple[UserRule, ...] = ()  # the user's own, which are tried before the compiler's
+    rules: tuple[Rule, ...] = ()  # the user's own, which are tried before the compiler's

@@ -35,6 +35,13 @@ class Task(Generic[Result]):
         self.is_done = True
         self._bell.put(None)
 
+    def outcome(self) -> Result:
+        """Wait for the result, or raise the error."""
+        self.wait()
+        if self.error is not None:
+            raise self.error
+        return self.result
+
     def wait(self) -> None:
         while not self.is_done:
             with suppress(Empty):

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+import numpy as np
+
+from nbgrad.compile.binary import KernelBinary
 from nbgrad.compile.ir.dtype import DType, Number
 from nbgrad.compile.memory import Place
-from nbgrad.compile.schedule import CompiledKernel
 from nbgrad.compile.target import Target
 from nbgrad.devices.buffer import Buffer
+
+if TYPE_CHECKING:
+    from nbgrad.compile.schedule import CompiledKernel
 
 
 class Unavailable(RuntimeError):
@@ -19,7 +24,7 @@ class Unavailable(RuntimeError):
 class Dispatch(NamedTuple):
     """Run a kernel on its inputs, outputs and workspace, with these of the launch's scalars."""
 
-    kernel: CompiledKernel
+    kernel: KernelBinary
     places: tuple[Place, ...]
     scalars: tuple[int, ...]
 
@@ -37,7 +42,6 @@ class Script(NamedTuple):
     buffers: int  # how many a launch gives
     scalars: tuple[DType, ...]
     first_overwrite: int | None  # the command that first writes over an input
-    literals: tuple[Number, ...] = ()  # the values of the last of `scalars`, which a launch does not give
 
 
 class Fault(NamedTuple):
@@ -69,9 +73,14 @@ class Routine(Protocol):
 class Device(Protocol):
     name: str
     is_timed: bool  # False where nothing real runs, so that a time would mean nothing
+    has_values: bool  # False for NULL
 
     @property
     def target(self) -> Target: ...
+
+    @property
+    def toolchain(self) -> str | None:
+        """All that `build` depends on besides the source and the target, or None if its results cannot go on disk."""
 
     def describe(self) -> str:
         """One line on the hardware."""
@@ -79,10 +88,22 @@ class Device(Protocol):
     def allocate(self, nbytes: int) -> Buffer:
         """Memory with no particular contents. Raises MemoryError, with the size, if there is not enough."""
 
-    def build(self, kernel: CompiledKernel) -> bool:
-        """Make a kernel ready to run, and say whether a cache had it."""
+    def build(self, kernel: CompiledKernel) -> Any:
+        """The `code` of a kernel's binary. If there is a `toolchain`, it is bytes, and any thread may call this."""
 
     def load(self, script: Script, threads: int) -> Routine: ...
 
     def synchronize(self) -> None:
         """Wait until everything that was launched has finished."""
+
+
+def copy_to(device: Device, buffer: Buffer) -> Buffer:
+    """A buffer's bytes on another device. They pass through the host's memory."""
+    copy = device.allocate(buffer.nbytes)
+    if device.has_values:
+        copy_into(copy, buffer)
+    return copy
+
+
+def copy_into(destination: Buffer, source: Buffer) -> None:
+    destination.write(source.read(np.dtype(np.uint8), (source.nbytes,)))

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from nbgrad.devices import settings
+from nbgrad.devices import registry
 from nbgrad.devices.device import Unavailable
-from nbgrad.devices.names import DeviceNames, worlds
 from nbgrad.devices.registry import usable_name
+from nbgrad.devices.sharding.names import DeviceNames, worlds
 
 if TYPE_CHECKING:
     from nbgrad.devices.sharding.ranks import RankLink
@@ -40,7 +40,7 @@ def world(device: str | None = None) -> World:
     `device` is this rank's own, or else its default one. From here on, a rank that raises does not leave the others
     waiting: a script is aborted after its traceback, and in a notebook the other engines raise too.
     """
-    own, link = usable_name(device or settings.current().device), _link()
+    own, link = usable_name(device or registry.default_device()), _link()
     if not isinstance(own, str):
         raise ValueError(f"each rank brings one device to the world, not {own}")
     with link.together("make a world", own) as said:
@@ -51,7 +51,7 @@ def world(device: str | None = None) -> World:
 
 @cache
 def _link() -> RankLink:
-    from nbgrad.devices.sharding.witness import Witness
+    from nbgrad.devices.sharding.watchdog import Witness
 
     witness = Witness()  # before MPI starts, after which a fork may not be safe
     atexit.register(witness.dismiss)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nbgrad.compile.ir.dtype import Number
-from nbgrad.compile.schedule import CompiledKernel
 from nbgrad.compile.target import Target
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.counters import GlobalCounters
 from nbgrad.devices.cpu.host import host_target
 from nbgrad.devices.device import Routine, Script
+
+if TYPE_CHECKING:
+    from nbgrad.compile.schedule import CompiledKernel
 
 
 class NullBuffer:
@@ -53,7 +55,8 @@ class _Nothing:
 
 
 class NullDevice:
-    is_timed = False
+    is_timed = has_values = False
+    toolchain = "none"
 
     def __init__(self, name: str = "NULL", number: int = 0) -> None:
         self.name = name
@@ -71,8 +74,8 @@ class NullDevice:
     def allocate(self, nbytes: int) -> Buffer:
         return NullBuffer(nbytes)
 
-    def build(self, kernel: CompiledKernel) -> bool:
-        return False
+    def build(self, kernel: CompiledKernel) -> bytes:
+        return b""
 
     def load(self, script: Script, threads: int) -> Routine:
         return _Nothing(script)

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pkgutil import resolve_name
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from nbgrad.devices.device import Device, Unavailable
 from nbgrad.devices.gpu.probe import has_nvidia_driver
-from nbgrad.devices.names import DeviceNames, worlds
+from nbgrad.devices.sharding.group import Group
+from nbgrad.devices.sharding.names import DeviceNames, worlds
 
 
 class Kind(NamedTuple):
@@ -66,7 +67,7 @@ def add_device(name: str, make: Callable[[str], Device]) -> Device:
 def open_device(name: str | DeviceNames) -> Device:
     """The device with this canonical name. Raises Unavailable if this machine does not have it."""
     if isinstance(name, DeviceNames):
-        return _groups.get(name) or _groups.setdefault(name, resolve_name("nbgrad.devices.sharding.group:Group")(name))
+        return _groups.get(name) or _groups.setdefault(name, cast(Device, Group(name, open_device)))
     return _added.get(name) or _opened(name)
 
 
@@ -102,6 +103,10 @@ def default_name() -> str:
         if has_nvidia_driver():
             return open_device("CUDA").name
     return "CPU"
+
+
+#: Gives the name of the device that new tensors go to. The runtime, which holds the settings, puts its own here.
+default_device: Callable[[], str] = default_name
 
 
 def usable_names() -> list[str]:

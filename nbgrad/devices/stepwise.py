@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbgrad.compile.ir.dtype import Number
-from nbgrad.compile.schedule import CompiledKernel
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.device import Copy, Fault, Job, Script
 
 Bytes = NDArray[np.uint8]
-#: Runs a kernel and gives its status. It gets each array's bytes and those after, the scalars, and whether it is timed.
-Launcher = Callable[[CompiledKernel, list[Bytes], list[Number], bool], int]
+#: Runs a kernel and gives its status. It gets the code, each array's bytes and those after, the scalars, and whether
+#: it is timed.
+Launcher = Callable[[Any, list[Bytes], list[Number], bool], int]
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class _Job:
                     source = arrays[0][: command.nbytes]
                     arrays[1][: len(source)] = source
                 elif status := self.launch(
-                    command.kernel, arrays, [self.scalars[n] for n in command.scalars], is_timed
+                    command.kernel.code, arrays, [self.scalars[n] for n in command.scalars], is_timed
                 ):
                     return Fault(number, status)
                 seconds.append(time.perf_counter() - start)

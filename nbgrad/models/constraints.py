@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from nbgrad.tensor import Tensor, jit
+from nbgrad.tensor import Tensor
+from nbgrad.transforms.jit import jit
 
 #: The settings that are followed, each with the value at which it does nothing.
 FOLLOWED: dict[str, Any] = {

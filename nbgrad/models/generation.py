@@ -15,7 +15,8 @@ from nbgrad.models.constraints import Constraints
 from nbgrad.models.pretrained import Pretrained
 from nbgrad.models.sampling import Sampler
 from nbgrad.nn.state import get_parameters
-from nbgrad.tensor import Tensor, Variable, jit
+from nbgrad.tensor import Tensor, Variable
+from nbgrad.transforms.jit import jit
 
 #: The prompt is read this many tokens at a time.
 _STRETCH = 128

@@ -7,7 +7,7 @@ import hashlib
 import io
 from typing import NamedTuple
 
-from nbgrad.devices import cache
+from nbgrad.devices import disk_cache as cache
 from nbgrad.formats.atomic import replacing
 
 _TIMEOUT_SECONDS = 30

@@ -59,7 +59,7 @@ def members(obj: object) -> Iterable[tuple[object, object]]:
     if isinstance(obj, list | tuple | deque):
         return zip(obj._fields, obj, strict=True) if hasattr(obj, "_fields") else enumerate(obj)
     # A jitted method holds tensors too, but they are its own workings.
-    if isinstance(obj, type | ModuleType) or type(obj).__module__.startswith("nbgrad.tensor."):
+    if isinstance(obj, type | ModuleType) or type(obj).__module__.startswith(("nbgrad.tensor.", "nbgrad.transforms.")):
         return ()
     slotted = [vars(base) for base in type(obj).__mro__ if "__slots__" in vars(base)]
     slots = [name for own in slotted for name in own if isinstance(own[name], MemberDescriptorType)]

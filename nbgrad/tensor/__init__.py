@@ -24,9 +24,7 @@ Movement returns views. A method whose result must not share its operand's stora
 
 from nbgrad.tensor import ops as ops
 from nbgrad.tensor.dtypes import dtypes
-from nbgrad.tensor.jit import TinyJit, jit
 from nbgrad.tensor.symbolic import Variable
 from nbgrad.tensor.tensor import Tensor
-from nbgrad.tensor.vmap import vmap
 
-__all__ = ["Tensor", "TinyJit", "Variable", "dtypes", "jit", "vmap"]
+__all__ = ["Tensor", "Variable", "dtypes"]

@@ -24,8 +24,6 @@ def aliases(**names: str) -> Callable[[Function], Function]:
                     kwargs[names[alias]] = kwargs.pop(alias)
             return function(*args, **kwargs)
 
-        # A value takes its method's name from the outermost frame in this package.
-        renaming.__code__ = renaming.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
         return cast(Function, renaming)
 
     return decorate

@@ -26,16 +26,16 @@ def warn_of_growing_sizes(values: Iterable[Value]) -> None:
     for value in filter(_is_contraction, values):
         shape = value.inputs[0].shape
         for axis, size in enumerate(shape):
-            found.setdefault((value.code, value.offset, shape[:axis], shape[axis + 1 :]), (value, set()))[1].add(size)
+            found.setdefault((value.origin[:2], shape[:axis], shape[axis + 1 :]), (value, set()))[1].add(size)
     for product, (value, sizes) in found.items():
         (seen := _sizes_seen(product)).add(frozenset(sizes))
         if len(seen) >= _MANY:
-            _has_warned, site = True, value.site
+            _has_warned, origin = True, value.located
             advice = (
-                f"the product on {site.place} has had {_MANY} sizes along one axis, and each is compiled anew. "
+                f"the product on {origin.place} has had {_MANY} sizes along one axis, and each is compiled anew. "
                 "Pad to a few sizes, or slice to a Variable's value, for which one program serves every size."
             )
-            warnings.warn_explicit(advice, UserWarning, site.filename, site.line or 0)
+            warnings.warn_explicit(advice, UserWarning, origin.filename, origin.line or 0)
             return
 
 

@@ -27,6 +27,7 @@ class History:
         "forward",
         "inputs",
         "op",
+        "origin",
         "receiver",
         "saved",
         "saves",
@@ -42,7 +43,7 @@ class History:
         self.inputs = inputs
         self.arg = arg
         self.dtype, self.shape, self.device = value.dtype, value.shape, value.device
-        self.forward = ref(value)
+        self.forward, self.origin = ref(value), value.origin
         #: The value, held because it cannot be recorded again or because a realisation stored it.
         self.saved: Value | None = None
         self.saves = saves

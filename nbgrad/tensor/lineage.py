@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nbgrad.compile.ir.order import in_order
+from nbgrad.compile.ir.node import in_order
 from nbgrad.tensor.structure import Row
 from nbgrad.tensor.value import Mark, Value
 

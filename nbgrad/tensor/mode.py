@@ -5,27 +5,40 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import ContextDecorator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nbgrad.devices.blocks import Block
-
-if TYPE_CHECKING:
-    from nbgrad.tensor.jit.trace import Trace
-    from nbgrad.tensor.vmap import Mapping
+from nbgrad.runtime.origin import Origin
+from nbgrad.runtime.overrides import Override
 
 
 class Mode(threading.local):
     tracking = True  # operations on tracked tensors get a history
     saving = True  # and those histories hold on to what a realisation stores
-    mapping: Mapping | None = None
-    trace: Trace | None = None
+    #: What `vmap` and `jit` put here is told of the operations that are recorded meanwhile.
+    mapping: Any = None
+    trace: Any = None
     undo_steps: list[Callable[[], object]] | None = None  # see `atomically`
+    #: The node of another framework's graph whose operations are being recorded.
+    imported_from: Origin | None = None
+    #: If it is set, every operation has this origin, as those of one step of the backward pass do.
+    origin: tuple[Any, ...] | None = None
 
 
 mode = Mode()
 
 
-class Tracking(Block, ContextDecorator):
+class setting(Override):
+    """Gives some attributes of `mode` other values inside a block."""
+
+    def __init__(self, **changes: Any) -> None:
+        super().__init__()
+        self._given = changes
+
+    def _changes(self) -> tuple[Mode, dict[str, Any]]:
+        return mode, self._given
+
+
+class Tracking(Override, ContextDecorator):
     """Switches the recording of gradient history, for a block or a decorated function."""
 
     def __init__(self, tracking: bool, saving: bool = True) -> None:

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
+from nbgrad.compile.ir.node import in_order
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.order import in_order
 from nbgrad.devices.buffer import Buffer
+from nbgrad.devices.device import copy_to
 from nbgrad.devices.registry import open_device
 from nbgrad.devices.sharding.group import Group
 from nbgrad.devices.sharding.shards import Cut, Shards
-from nbgrad.devices.transfer import copy_to
 from nbgrad.tensor.lineage import note_run
 from nbgrad.tensor.placement import split_along
 from nbgrad.tensor.symbolic import value_of

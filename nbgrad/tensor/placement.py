@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nbgrad.compile.ir.log import untraced
+from nbgrad.compile.ir.node import in_order
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.order import in_order
+from nbgrad.compile.ir.rewrite import Rewriter
 from nbgrad.compile.ir.sharding import Sharding, Split
-from nbgrad.compile.rewrite import Rewriter
 from nbgrad.compile.rules.tensors import tensors
 from nbgrad.compile.sharding.distribute import carry_device_axis
 from nbgrad.compile.sharding.parts import split_of
-from nbgrad.compile.trace import untraced
 from nbgrad.devices.sharding.shards import Shards
 from nbgrad.tensor.structure import build, describe, unbind
 from nbgrad.tensor.symbolic import value_of

@@ -268,6 +268,12 @@ def strided(x: Tensor, starts: Sizes, steps: Sequence[int], shape: Sizes) -> Ten
     return _view(x, Op.SLICE, shape, Strided((0,) * len(shape) if 0 in shape else starts, tuple(steps)))
 
 
+def with_fixed_shape(x: Tensor) -> Tensor:
+    """x with the sizes that its variables give it now, since a custom kernel is written for one shape."""
+    shape = tuple(map(int, x.shape))
+    return x if shape == value_in(x).shape else strided(x, [0] * x.ndim, [1] * x.ndim, shape)
+
+
 def window(x: Tensor, axis: int, size: int, step: int = 1, dilation: int = 1) -> Tensor:
     """Sliding windows: x[…, i·step + w·dilation, …], with w a new last axis of `size`."""
     own = value_in(x).shape

@@ -1,25 +1,21 @@
-"""Computes values: one walk, one cached program, one launch.
-
-An input is donated to the launch, which may overwrite it, when nothing outside the graph refers to it. Python's
-reference counts tell us that, so there is no registry of live tensors.
-"""
+"""Computes values: one walk for the graph's key, one cached executable, one launch."""
 
 from __future__ import annotations
 
-import operator
 import os
-import sys
 import threading
 from collections.abc import Sequence
+from functools import partial
 from weakref import ref
 
-from nbgrad.compile.ir.dtype import BOOL
 from nbgrad.compile.ir.op import Op
-from nbgrad.devices import settings
+from nbgrad.compile.opts.axes import IllegalOpt
 from nbgrad.devices.buffer import Buffer
-from nbgrad.devices.names import worlds
-from nbgrad.devices.program import Program
-from nbgrad.tensor.compiled import Planned, find
+from nbgrad.devices.sharding.names import worlds
+from nbgrad.runtime import launch, settings
+from nbgrad.runtime.executable import Executable
+from nbgrad.tensor.compiled import find
+from nbgrad.tensor.donation import held_elsewhere
 from nbgrad.tensor.lineage import Run, note_run
 from nbgrad.tensor.moves import last_moves, run_across_devices
 from nbgrad.tensor.structure import SpansDevices, describe
@@ -42,6 +38,8 @@ class Shared:
 
 
 shared = Shared()
+#: What a graph itself can cause: a bad index or a failed check, an opt or a dtype that does not suit, a lost file.
+_FAULTS_OF_A_GRAPH = (IndexError, RuntimeError, MemoryError, IllegalOpt, TypeError, OSError)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=shared.unlock)
 
@@ -53,21 +51,21 @@ def realize(values: Sequence[Value]) -> None:
         if shared.pending and (writes := _take_pending(wanted)):
             try:
                 return _run(wanted + writes)
-            except Exception:
+            except _FAULTS_OF_A_GRAPH:
                 # If a write is at fault, reading its tensor will say so. These values may be innocent.
                 wanted = [value for value in wanted if value.owner is None]
         if wanted:
             _run(wanted)
 
 
-def program_for(values: Sequence[Value]) -> Program:
-    """The program that computes these values, once what they need from other devices has come."""
+def executable_for(values: Sequence[Value]) -> Executable:
+    """The executable that computes these values, once what they need from other devices has come."""
     if len(devices := {value.device for value in values}) > 1:
         names = " and ".join(sorted(map(str, devices)))
         raise RuntimeError(f"a schedule is for one device, but these tensors are on {names}")
     with shared.lock:
         description = describe(list(dict.fromkeys(values)), last_moves(values))
-        return find(description, values[0].device, settings.current())[0].program
+        return find(description, values[0].device, settings.current())[0].executable
 
 
 def _is_on_ranks(value: Value) -> bool:
@@ -87,18 +85,6 @@ def _take_pending(wanted: Sequence[Value]) -> list[Value]:
     return values
 
 
-def _outside_references(values: list[Value], readers: list[int]) -> map[int]:
-    return map(operator.sub, map(sys.getrefcount, values), readers)
-
-
-def _references_of_our_own() -> int:
-    values = describe([Value(Op.NOT, BOOL, (), (Value(Op.INPUT, BOOL, (), (), None, ""),), None, "")]).values
-    return next(_outside_references(values, [1, 0]))
-
-
-_is_held = _references_of_our_own().__lt__
-
-
 def _run(outputs: list[Value]) -> None:
     try:
         if len(outputs) > 1 and len({value.device for value in outputs}) > 1:
@@ -108,30 +94,31 @@ def _run(outputs: list[Value]) -> None:
         description = None  # leave the handler first: its traceback holds values, which could not then be donated
     if description is None:
         return run_across_devices(outputs, _run)
-    values = description.values
+    values, chosen = description.values, settings.current()
     try:
-        compiled, scalars, _ = find(description, outputs[0].device, settings.current())
-        held = bytes(map(_is_held, _outside_references(values, compiled.readers)))
-        saved = tuple([p for p in compiled.stored if (link := values[p].history) and (h := link()) and h.saves])
-        planned = compiled.planned(held, saved)
-        launch = planned.plan.prepare([values[p].buffer for p in compiled.inputs], scalars)  # type: ignore[misc]
+        known, scalars, _ = find(description, outputs[0].device, chosen)
+        saved = tuple([p for p in known.stored if (link := values[p].history) and (h := link()) and h.saves])
+        plan, borrowed, watched = known.binding(held_elsewhere(values, known.readers), saved)
+        prepared = plan.prepare([values[p].buffer for p in known.inputs], scalars)  # type: ignore[misc]
         shared.last_run = tick()
-        run = note_run(shared.last_run, compiled.rows, planned.watched, [values[p] for p in planned.watched])
-        try:
-            launch.run(lambda: [value.site for value in values])
-            _bind(values, planned, launch.results, run, saved)
-        except BaseException:
-            if launch.committed:
-                _bind(values, planned, launch.results, run, saved)
-            raise
+        run = note_run(shared.last_run, known.rows, watched, [values[p] for p in watched])
+        bind = partial(_bind, values, plan.positions, borrowed, saved, run)
+        launch.run(prepared, bind, lambda: [value.located for value in values], chosen.debug)
     finally:
         values.clear()  # a traceback must not keep values whose inputs were overwritten
 
 
-def _bind(values: list[Value], planned: Planned, results: Sequence[Buffer], run: Run, saved: tuple[int, ...]) -> None:
+def _bind(
+    values: list[Value],
+    positions: Sequence[int],
+    borrowed: list[int],
+    saved: tuple[int, ...],
+    run: Run,
+    results: Sequence[Buffer],
+) -> None:
     """Give the computed values their buffers. Doing it twice does no harm."""
-    owners = {values[position].buffer: values[position] for position in planned.borrowed}
-    for position, buffer in zip(planned.plan.positions, results, strict=True):
+    owners = {values[position].buffer: values[position] for position in borrowed}
+    for position, buffer in zip(positions, results, strict=True):
         value = values[position]
         owner = owners.setdefault(buffer, value)
         value.cut, value.arg = (run, position), None

@@ -17,6 +17,7 @@ from nbgrad.compile.ir.node import Node, Scalar, constant
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.sharding import RESERVED_NAMES
 from nbgrad.compile.ir.size import Shape, Size, Symbolic, largest
+from nbgrad.runtime.cache import key_of
 from nbgrad.tensor.symbolic import resize, substitute
 from nbgrad.tensor.value import Mark, Value
 
@@ -105,6 +106,31 @@ def unbind(rows: tuple[Row, ...]) -> tuple[tuple[Row, ...], dict[Node, Node]]:
         return op, dtype, shape(own), resize(op, arg, size), *inputs
 
     return tuple(itertools.starmap(row, rows)), unbound
+
+
+def number_types(rows: Sequence[Row], variables_only: bool = False) -> list[Any]:
+    """The dtype of each of the numbers that some rows leave out. With `variables_only`, the constants' are None."""
+    types: list[DType | None] = []
+    for op, dtype, _, arg, *_ in [row for row in rows if row[0] in _NOT_PLAIN]:
+        if op is Op.VARIABLE or (op is Op.CONSTANT and arg is None):
+            types.append(None if variables_only and op is Op.CONSTANT else dtype)
+        elif (op is Op.SLICE or op is Op.UPDATE) and not arg.starts:
+            types += [None if variables_only else INDEX] * len(arg.steps)
+    return types
+
+
+def key_of_graph(
+    rows: Sequence[Row],
+    outputs: tuple[int, ...],
+    sizes: Collection[Node],
+    numbers: Sequence[Number],
+    varying: Collection[int],
+) -> str:
+    """A hash of the graph that `build` would make of these, which is the same in every process."""
+    operations: dict[Row, int] = {}  # a network has few different ones, so each is spelled only once
+    wiring = [(operations.setdefault(row[:4], len(operations)), row[4:]) for row in rows]
+    constants = [None if which in varying else number for which, number in enumerate(numbers)]
+    return key_of(list(operations), repr((wiring, outputs, constants)), list(sizes))
 
 
 def build(

@@ -11,8 +11,8 @@ from weakref import WeakMethod, ref
 from nbgrad.compile.ir.dtype import DType
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import Shape
-from nbgrad.devices import settings
 from nbgrad.devices.registry import usable_name
+from nbgrad.runtime import settings
 from nbgrad.tensor.arguments import aliases
 from nbgrad.tensor.dtypes import DTypeLike, to_dtype
 from nbgrad.tensor.history import History
@@ -22,7 +22,6 @@ from nbgrad.tensor.symbolic import Bound, from_size
 from nbgrad.tensor.value import Mark, Value
 
 if TYPE_CHECKING:
-    from nbgrad.tensor.jit.weights import Weights
     from nbgrad.tensor.layout import Layout
     from nbgrad.tensor.ops import Families
 else:
@@ -93,7 +92,7 @@ class Tensor(Families, metaclass=_TensorType):
     _layout: Layout | None = None  # if it was a view, and is not dense, though its base is gone
     _written = 0  # when
     _on_unfreezing: tuple[WeakMethod[Callable[[], None]], ...] = ()  # optimisers that left it out
-    _listeners: tuple[ref[Weights], ...] = ()  # replays that take its value and its `requires_grad` for granted
+    _listeners: tuple[ref[Any], ...] = ()  # replays that take its value and its `requires_grad` for granted
 
     def __init__(
         self,

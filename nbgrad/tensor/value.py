@@ -10,17 +10,18 @@ import contextlib
 import copy
 import itertools
 import os
-import sys
 from enum import Enum, auto
-from types import CodeType, FrameType
+from sys import _getframe
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
-from nbgrad.compile.ir.dtype import BOOL, DType
+from nbgrad.compile.ir.dtype import DType
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import Shape
 from nbgrad.devices.buffer import Buffer
-from nbgrad.devices.site import Site
+from nbgrad.runtime.origin import Origin
+from nbgrad.tensor.mode import mode
 
 if TYPE_CHECKING:
     from nbgrad.tensor.history import History
@@ -53,12 +54,18 @@ SAME_BYTES = frozenset({Mark.COPY, Mark.DETACH, Mark.CUSTOM, Op.RESHAPE, Op.CONT
 tick = itertools.count(1).__next__
 
 _INPUT = Op.INPUT
-_TENSOR_PACKAGE = os.path.dirname(__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-#: No line of these is the user's. contextlib is what calls a function that `no_grad` or `Context` decorates.
-_PASSED_OVER = (_PACKAGE, contextlib.__file__)
-#: A network's own lines say more than the one that called it.
-_MODELS = _PACKAGE + "models" + os.sep
+_USERS, _METHOD, _LAYER, _IMPORTER, _PASSED_OVER = "the user's", "a method", "a layer", "an importer", "passed over"
+#: A network's own lines say more than the one that called it, so `models` counts as the user's.
+_FOLDERS = {
+    "tensor": _METHOD,
+    "lang": _METHOD,
+    "transforms": _METHOD,
+    "nn": _LAYER,
+    "formats": _IMPORTER,
+    "models": _USERS,
+}
+_parts: dict[str, str] = {}
 
 
 class Value:
@@ -68,16 +75,14 @@ class Value:
         "__weakref__",
         "arg",
         "buffer",
-        "code",
         "consumed",
         "cut",
         "device",
         "dtype",
         "history",
         "inputs",
-        "method",
-        "offset",
         "op",
+        "origin",
         "serial",
         "shape",
     )
@@ -97,22 +102,12 @@ class Value:
         self.cut: Cut | None = None  # set by the realisation that dropped its inputs
         self.serial = tick()
 
-        frame: FrameType | None = sys._getframe(1)
-        method: CodeType | None = None
-        code: CodeType | None = None
-        while frame is not None:
-            code = frame.f_code
-            if code.co_filename.startswith(_TENSOR_PACKAGE):
-                method = code
-            elif not code.co_filename.startswith(_PASSED_OVER) or code.co_filename.startswith(_MODELS):
-                break
-            frame = frame.f_back
-        self.code, self.method = code, method
-        self.offset = frame.f_lasti if frame else 0
+        #: An `Origin`'s first fields, as a plain tuple, which is quicker to make.
+        self.origin = mode.origin or _origin_of(_getframe(1))
 
     @property
-    def site(self) -> Site:
-        return Site(self.code, self.offset, self.method.co_name if self.method else "", self.serial)
+    def located(self) -> Origin:
+        return Origin(*self.origin)._replace(serial=self.serial)
 
     @property
     def owner(self) -> Value | None:
@@ -128,9 +123,37 @@ class Value:
             self.op, self.inputs, self.arg = Op.CONTIGUOUS, (copy.copy(self),), None
 
 
-def users_site() -> Site:
+def _origin_of(frame: FrameType | None) -> tuple[Any, ...]:
+    """The nearest line outside nbgrad, and the outermost of our methods and layers on the way from it."""
+    method = layer = ""
+    while frame is not None:
+        code = frame.f_code
+        part = _parts.get(code.co_filename) or _part_of(code.co_filename)
+        if part is _METHOD:
+            method = code.co_name
+        elif part is _USERS:
+            return code, frame.f_lasti, method, layer
+        elif part is _LAYER:
+            layer = code.co_qualname.partition(".")[0]
+        elif part is _IMPORTER and (node := mode.imported_from):
+            return node.source, node.offset, method, node.layer
+        frame = frame.f_back
+    return None, 0, method, layer
+
+
+def _part_of(filename: str) -> str:
+    """Which part of the program a file is."""
+    if not filename.startswith(_PACKAGE):  # contextlib is what calls a function that `no_grad` or `Context` decorates
+        part = _PASSED_OVER if filename == contextlib.__file__ else _USERS
+    else:
+        path = filename.removeprefix(_PACKAGE)
+        part = _PASSED_OVER if path.endswith("arguments.py") else _FOLDERS.get(path.partition(os.sep)[0], _PASSED_OVER)
+    return _parts.setdefault(filename, part)
+
+
+def users_origin() -> Origin:
     """The user's line that is running."""
-    return Value(Mark.ABSENT, BOOL, (), (), None, "").site
+    return Origin(*_origin_of(_getframe(1)))
 
 
 def stored(buffer: Buffer, dtype: DType, shape: Shape, device: str) -> Value:
@@ -140,12 +163,12 @@ def stored(buffer: Buffer, dtype: DType, shape: Shape, device: str) -> Value:
     return value
 
 
-def stored_at(site: tuple[Any, ...], buffer: Buffer | None, dtype: DType, shape: Shape, device: str) -> Value:
-    """`stored`, without the search for the user's line. `site` is an earlier value's code, method and offset."""
+def stored_at(origin: tuple[Any, ...], buffer: Buffer | None, dtype: DType, shape: Shape, device: str) -> Value:
+    """`stored`, without the search for the user's line."""
     value = object.__new__(Value)
     value.op, value.dtype, value.shape = _INPUT, dtype, shape
     value.inputs, value.device, value.buffer = (), device, buffer
     value.arg = value.history = value.cut = None
     value.consumed, value.serial = 0, tick()
-    value.code, value.method, value.offset = site
+    value.origin = origin
     return value

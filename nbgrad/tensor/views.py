@@ -7,19 +7,22 @@ through, and every view is derived again when it is next used. So results are Py
 # mypy: disable-error-code="misc"
 from __future__ import annotations
 
-import sys
 from functools import partial
 from weakref import ref
 
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import product
 from nbgrad.tensor import primitives
+from nbgrad.tensor.donation import held_elsewhere
 from nbgrad.tensor.history import History
 from nbgrad.tensor.layout import Layout, dense
 from nbgrad.tensor.mode import Tracking, mode
 from nbgrad.tensor.realize import shared
 from nbgrad.tensor.tensor import Tensor, announce_change, family, value_in
 from nbgrad.tensor.value import Mark, Value, tick
+
+_MOST_NESTED_WRITES = 4
+_KEEP_DENSE = frozenset({Op.RESHAPE, Op.CONTIGUOUS, Mark.DETACH})
 
 
 @family
@@ -55,7 +58,10 @@ def _set(tensor: Tensor, value: Value, history: History | None) -> None:
 
 
 def _retire(tensor: Tensor, former: History | None) -> None:
-    """End what rested on a parameter's former value."""
+    """Free the activations that were saved for the backward pass, once a parameter is overwritten.
+
+    Differentiating the old loss then raises, as in PyTorch.
+    """
     if former is not None and former.op is Mark.PARAMETER:
         former.overwrite()
         if tensor._grad is not None and tensor._grad._history is not None:
@@ -100,26 +106,11 @@ def outdate_views(base: Tensor) -> None:
                 stack.append((view, moved))
 
 
-def _references(view: Tensor) -> int:
-    return sys.getrefcount(view._parent)
-
-
-def _references_of_one_view() -> int:
-    view = object.__new__(Tensor)
-    view._parent = object.__new__(Tensor)
-    return _references(view)
-
-
-_ALONE = _references_of_one_view()
-_MOST_NESTED_WRITES = 4
-_KEEP_DENSE = frozenset({Op.RESHAPE, Op.CONTIGUOUS, Mark.DETACH})
-
-
 def leave_unseen_base(view: Tensor) -> None:
     """Make a view a tensor of its own if nothing else can reach its base, which need then not be kept."""
     link, is_dense = view, True
     while link._parent is not None:
-        if _references(link) > _ALONE:
+        if any(held_elsewhere([link._parent], [1])):
             return
         link, is_dense = link._parent, is_dense and link._step.op in _KEEP_DENSE
     shape = value_in(view).shape

@@ -4,9 +4,7 @@ from dataclasses import replace
 
 from nbgrad.compile.target import TARGETS, Options, Target
 from nbgrad.devices.cpu.host import host_target
-from nbgrad.devices.cpu.loader import Library
-from nbgrad.devices.cpu.routine import CpuRoutine
-from nbgrad.devices.program import Program
+from nbgrad.runtime.executable import Executable
 from tests.compile.running import FencedDevice, run
 
 #: With no FMA, no SSE4.1 and no F16C.
@@ -24,23 +22,16 @@ class LesserDevice(FencedDevice):
 
     def __init__(self, target):
         super().__init__()
-        self.target, self.libraries = target, {}
-
-    def build(self, kernel):
-        self.libraries[kernel] = Library(kernel.source.text, kernel.source.functions, self.target)
-        return False
-
-    def load(self, script, threads):
-        return CpuRoutine(script, threads, self.libraries.__getitem__)
+        self.target = target
 
 
 def program_for(case, target, lanes):
     """Each kernel's one axis is vectorised by `lanes`, unless that is 1."""
-    plain = Program(case.graph, LesserDevice(target), Options(optimise=False), 1)
+    plain = Executable(case.graph, LesserDevice(target), Options(optimise=False), 1)
     if lanes == 1:
         return plain
     opts = tuple((number, f"vectorize(i, {lanes}, mask)") for number in range(len(plain.schedule.calls)))
-    return Program(case.graph, LesserDevice(target), Options(opts=opts), 1)
+    return Executable(case.graph, LesserDevice(target), Options(opts=opts), 1)
 
 
 def run_on(machine, case, lanes):

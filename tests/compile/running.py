@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,9 @@ from nbgrad.compile.interpret.sampling import Sampler
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.target import Options
 from nbgrad.devices.cpu.device import CpuDevice
-from nbgrad.devices.program import Program
+from nbgrad.runtime.build import build_schedule
+from nbgrad.runtime.executable import Executable
+from nbgrad.runtime.launch import run as run_launch
 
 _FENCE, _JUNK = 512, 0xA5
 
@@ -48,11 +51,19 @@ class FencedDevice(CpuDevice):
 
 
 def compiled(case, threads=2, **options):
-    return Program(case.graph, FencedDevice(), Options(**options), threads)
+    return Executable(case.graph, FencedDevice(), Options(**options), threads)
+
+
+def with_last_kernel(program, kernel):
+    """A program whose last launch is of another kernel, which nothing remembers."""
+    *others, call = program.schedule.calls
+    program.schedule = replace(program.schedule, calls=(*others, replace(call, compile=lambda *_: kernel)))
+    program.binary = build_schedule(program.schedule, program.device, prefix=None, key=None)
+    return program
 
 
 def filled(program, case):
-    buffers = [program.device.allocate(values.nbytes) for values in case.inputs[: program.inputs]]
+    buffers = [program.device.allocate(values.nbytes) for values in case.inputs[: program.graph.inputs]]
     for buffer, values in zip(buffers, case.inputs, strict=False):
         buffer.write(values)
     return buffers
@@ -63,7 +74,7 @@ def outputs(program, case, donate=False):
     inputs = filled(program, case)
     plan = program.plan(frozenset(), frozenset(range(len(inputs)) if donate else ()))
     launch = plan.prepare(inputs, case.scalars)
-    launch.run(lambda: ())
+    run_launch(launch, len, tuple)
     for buffer, values in zip(() if donate else inputs, case.inputs, strict=False):
         assert buffer.read(values.dtype, values.shape).tobytes() == values.tobytes(), "an input was overwritten"
     results = dict(zip(plan.positions, launch.results, strict=True))

@@ -4,7 +4,7 @@ from itertools import combinations
 import pytest
 
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.memory import nbytes_of, plan_memory
+from nbgrad.compile.memory import nbytes_of
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.target import TARGETS, Options
 from tests.compile import graphs as g
@@ -22,7 +22,7 @@ def test_values_that_are_live_together_never_overlap(seed):
     for _ in range(5):
         kept = [node for at, node in schedule.homes.items() if at in case.graph.outputs or chance.random() < 0.1]
         donated = frozenset(slot for slot in range(count) if chance.random() < 0.6)
-        plan = plan_memory(schedule, count, kept, donated)
+        plan = schedule.plan_memory(kept, donated, count)
         assert plan.overwritten <= donated
 
         lives = {node: [-1, -1 if node.arg in donated else len(calls)] for node in plan.places if node.op is Op.INPUT}
@@ -57,4 +57,4 @@ def test_a_long_chain_takes_turns_in_two_places():
         x = g.permute(x, 1, 0) + 1
     schedule = compile_graph(case.returning(x).graph, TARGETS["avx2"], UNFUSED)
     assert len(schedule.calls) == 20
-    assert plan_memory(schedule, 1, [x], frozenset()).allocations == (nbytes_of(x), 2 * nbytes_of(x))
+    assert schedule.plan_memory([x], frozenset()).allocations == (nbytes_of(x), 2 * nbytes_of(x))

@@ -5,6 +5,7 @@ import pytest
 
 from nbgrad.compile.ir.dtype import INT8, INT32, INT64
 from nbgrad.compile.ir.op import Op
+from nbgrad.runtime.launch import run as run_launch
 from tests.compile import graphs as g
 from tests.compile.random_graphs import random_case
 from tests.compile.running import Expected, compiled, filled, run, seeds
@@ -24,9 +25,9 @@ def test_the_cpu_agrees_with_the_graph_interpreter(seed):
 def test_every_value_that_a_schedule_stores_can_be_kept(seed):
     case = random_case(seed, steps=25, most=300)
     program = compiled(case, fuse=bool(seed % 2))
-    plan = program.plan(program.stored, frozenset(range(program.inputs)))
+    plan = program.plan(frozenset(program.binary.homes), frozenset(range(program.graph.inputs)))
     launch = plan.prepare(filled(program, case), case.scalars)
-    launch.run(lambda: ())
+    run_launch(launch, len, tuple)
     case.graph = replace(case.graph, outputs=plan.positions)
     kept = zip(launch.results, case.graph.results, strict=True)
     Expected(case).check([buffer.read(node.dtype.numpy, case.measure(node.shape)) for buffer, node in kept])
@@ -50,7 +51,7 @@ def test_a_stray_index_raises_and_leaves_even_donated_inputs_as_they_were(seed):
     program = compiled(case)
     inputs = filled(program, case)
     with pytest.raises(IndexError, match="out of range"):
-        program.plan(frozenset(), frozenset(range(len(inputs)))).prepare(inputs, case.scalars).run(lambda: ())
+        run_launch(program.plan(donated=frozenset(range(len(inputs)))).prepare(inputs, case.scalars), list, lambda: ())
     assert all(buffer.is_intact for buffer in program.device.buffers)
     for buffer, values in zip(inputs, case.inputs, strict=False):
         assert buffer.read(values.dtype, values.shape).tobytes() == values.tobytes()

@@ -6,7 +6,7 @@ import pytest
 from nbgrad.compile.ir.kernel_check import check_kernel
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.target import CPU_TARGETS, Options
-from nbgrad.devices.program import Program
+from nbgrad.runtime.executable import Executable
 from tests.compile.graphs import Shapes
 from tests.compile.kernels import KINDS, case_of
 from tests.compile.machines import MACHINES, LesserDevice
@@ -23,7 +23,7 @@ def test_recipes_keep_the_result_on_any_machine(seed):
     like_neon = replace(MACHINES["host"], vector_bytes=16, registers=32)
     target = chance.choice([*MACHINES.values(), like_neon])
     target = replace(target, cores=chance.choice([1, 2, 64]), level1_bytes=cache, level2_bytes=4 * cache)
-    program, expected = Program(case.graph, LesserDevice(target), Options(), 2), Expected(case)
+    program, expected = Executable(case.graph, LesserDevice(target), Options(), 2), Expected(case)
     for donate in (False, True):
         expected.check(run(program, case, donate))
 

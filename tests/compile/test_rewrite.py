@@ -3,7 +3,7 @@ import pytest
 from nbgrad.compile.ir.dtype import FLOAT32
 from nbgrad.compile.ir.node import Axis, Node, Scalar
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rewrite import NO_RULES, RewriteLoop, Rewriter, Rules, Substitution
+from nbgrad.compile.ir.rewrite import NO_RULES, RewriteLoop, Rewriter, Rules, Substitution
 from nbgrad.compile.rules.algebra import simplify
 
 x, y = (Node(Op.VARIABLE, FLOAT32, (), Scalar(name)) for name in "xy")

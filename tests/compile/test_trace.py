@@ -1,10 +1,10 @@
 import pytest
 
+from nbgrad.compile.ir.log import tracing, untraced
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
+from nbgrad.compile.ir.printing.loops import procedure_lines
 from nbgrad.compile.pipeline import compile_graph, lower
-from nbgrad.compile.printing.loops import procedure_lines
 from nbgrad.compile.target import TARGETS, Options
-from nbgrad.compile.trace import tracing, untraced
 from tests.compile import graphs as g
 from tests.compile.kernels import case_of
 
@@ -51,7 +51,7 @@ def test_every_operation_can_be_found_after_every_pass(name):
     wanted = {position for position, node in enumerate(case.graph.nodes) if node.op in ops}
     with tracing() as trace:
         (call,) = compile_graph(case.graph, TARGET, Options()).calls
-        for level, procedure in lower(call.kernel.optimised, TARGET):
+        for level, procedure in lower(call.kernel.optimised, TARGET, ()):
             found = trace.origins_of(node for _, nodes in procedure_lines(procedure) for node in nodes)
             assert wanted <= found, level
 

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.handwritten import by_hand
 from nbgrad import Context, Tensor, Variable, capture, dtypes, lang
-from nbgrad.tensor.kernels.elementwise import FUNCTIONS
+from nbgrad.lang.elementwise import FUNCTIONS
 from tests.lang.kernels import add, block_sums, moments, run, shared_matmul
 from tests.oracle import SPECIAL, assert_close, sample
 

@@ -9,7 +9,7 @@ from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.render.dialects import assembly_of
 from nbgrad.compile.render.nvrtc import compile_cuda
 from nbgrad.compile.target import TARGETS, Options
-from nbgrad.tensor.realize import program_for
+from nbgrad.tensor.realize import executable_for
 from nbgrad.tensor.tensor import value_in
 from tests.lang.kernels import block_sums, flash_attention, run, shared_matmul, tile_matmul
 from tests.oracle import assert_close, sample
@@ -47,7 +47,7 @@ def test_tensor_cores_in_the_simulator(dtype, instruction):
 
 def compiled_for(name, function, shape, *shapes, dtype=dtypes.float32):
     tensors = [Tensor.empty(one, dtype=dtype) for one in (shape, *shapes)]
-    graph = program_for([value_in(Tensor.custom_kernel(*tensors, fxn=function)[0])]).graph
+    graph = executable_for([value_in(Tensor.custom_kernel(*tensors, fxn=function)[0])]).graph
     return compile_graph(graph, TARGETS[name], Options()).calls[-1].kernel
 
 

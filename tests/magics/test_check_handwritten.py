@@ -1,7 +1,5 @@
 """`--check` on kernels that have no formula, and so go to the simulator."""
 
-from dataclasses import replace
-
 from nbgrad.compile.pipeline import RENDERERS
 
 SCATTER = """
@@ -23,7 +21,7 @@ def test_a_right_kernel_agrees_and_a_race_that_data_chose_does_not(notebook):
 def test_a_kernel_that_is_compiled_wrongly_is_caught(notebook, monkeypatch):
     def subtract_for_add(procedure, target, render=RENDERERS["llvm"]):
         source = render(procedure, target)
-        return replace(source, text=source.text.replace("fadd", "fsub"))
+        return source._replace(text=source.text.replace("fadd", "fsub"))
 
     notebook(SCATTER.replace("8765.25", "8765.5"))  # no other test has this kernel, which stays cached
     monkeypatch.setitem(RENDERERS, "llvm", subtract_for_add)

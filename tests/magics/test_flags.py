@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from IPython.core.error import UsageError
@@ -112,7 +110,7 @@ def test_the_help_lists_the_flags(notebook):
 def test_a_failing_check_names_the_kernel_and_the_element(notebook, monkeypatch):
     def subtract_for_add(procedure, target, render=RENDERERS["llvm"]):
         source = render(procedure, target)
-        return replace(source, text=source.text.replace("fadd", "fsub"))
+        return source._replace(text=source.text.replace("fadd", "fsub"))
 
     notebook("x = Tensor([1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0]).realize()")
     monkeypatch.setitem(RENDERERS, "llvm", subtract_for_add)

@@ -8,9 +8,9 @@ import ipywidgets
 import pytest
 
 from nbgrad import GlobalCounters
+from nbgrad.cells.showing import Showing
 from nbgrad.devices.device import Unavailable
-from nbgrad.devices.report.report import Record
-from nbgrad.magics.showing import Showing
+from nbgrad.report.report import record_of
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_a_missing_device_says_how_to_get_it(panel, monkeypatch):
         raise Unavailable(f"{name} needs a driver.")
 
     controls = panel("%%kernel\na @ b")
-    monkeypatch.setattr("nbgrad.views.widgets.controls.open_device", missing)
+    monkeypatch.setattr("nbgrad.report.views.widgets.controls.open_device", missing)
     controls.device.value = "CUDA"
     assert text(controls.status).strip() == "CUDA needs a driver."
 
@@ -150,12 +150,12 @@ def test_pinned_opts_reach_ordinary_code_and_no_earlier_report(notebook, panel):
 
     notebook("a.realize(b)")
     recipe = opts_of_ordinary_code()
-    old = Record(notebook.names["new"]).runs[0]
+    old = record_of(notebook.names["new"]).runs[0]
     tuner = panel("%%tune --opt unroll(j)\na @ b - 7")
     tuner.pin.click()
     try:
         assert opts_of_ordinary_code() == "unroll(j)" != recipe
-        again = old.scratch_plan.prepare(old.inputs, old.scalars).plan.program.schedule
+        again = old.scratch_plan.prepare(old.inputs, old.scalars).plan.executable.schedule
         assert again.calls[0].kernel.source == old.schedule.calls[0].kernel.source
     finally:
         tuner.pin.click()
@@ -164,7 +164,7 @@ def test_pinned_opts_reach_ordinary_code_and_no_earlier_report(notebook, panel):
 
 def test_an_error_in_a_callback_appears_in_the_widget(panel, monkeypatch):
     controls = panel("%%kernel\na @ b")
-    monkeypatch.setattr("nbgrad.views.widgets.controls.check_rows", lambda rows: 1 / 0)
+    monkeypatch.setattr("nbgrad.report.views.widgets.controls.check_rows", lambda rows: 1 / 0)
     controls.opts.value = "no opts"
     assert "ZeroDivisionError: division by zero" in text(controls.status)
 

@@ -58,7 +58,7 @@ def test_forward_values_that_a_gradient_reads_stay_forward(training):
 def test_drawing_a_graph_leaves_the_systems_xcb_usable():
     program = """
 import ctypes
-from nbgrad.views.drawing import Card, Label, Tone, draw
+from nbgrad.report.views.drawing import Card, Label, Tone, draw
 assert draw([Card(Label("a"), Tone.BLUE)], [], "one card").svg
 xcb = ctypes.CDLL("libxcb.so.1")
 xcb.xcb_connect.restype = ctypes.c_void_p
@@ -68,7 +68,7 @@ xcb.xcb_disconnect(ctypes.c_void_p(xcb.xcb_connect(b"no display", None)))
 
 
 def test_without_graphviz_a_notice_stands_for_the_graph(notebook, monkeypatch):
-    monkeypatch.setattr("nbgrad.views.drawing._graphviz", lambda: ctypes.CDLL("libabsent.so"))
+    monkeypatch.setattr("nbgrad.report.views.drawing._graphviz", lambda: ctypes.CDLL("libabsent.so"))
     text = notebook("%schedule a @ b").text
     assert "libabsent.so" in text and "libxrender1" in text and "it was asked for" in text
 

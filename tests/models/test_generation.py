@@ -7,10 +7,10 @@ import torch
 import transformers
 
 from nbgrad import Tensor, capture, jit, nn
-from nbgrad.devices.program import Program
 from nbgrad.models import GPT2, GPT2Config, Llama
 from nbgrad.models.sampling import Sampler
-from nbgrad.tensor.jit.trace import Trace
+from nbgrad.runtime.executable import Executable
+from nbgrad.transforms.jit.trace import Trace
 from tests.models.references import assert_close, greedy, small_llama
 
 
@@ -32,7 +32,7 @@ def test_nothing_is_compiled_or_traced_after_the_first_token(pair, monkeypatch, 
     ours = pair[0]
     tokens = ours.generate([1, 2, 3], 500, **sampling)
     next(tokens)
-    monkeypatch.setattr(Program, "__init__", lambda *_: pytest.fail("a program was compiled"))
+    monkeypatch.setattr(Executable, "__init__", lambda *_: pytest.fail("a program was compiled"))
     monkeypatch.setattr(Trace, "run", lambda *_, **__: pytest.fail("the model was traced"))
     assert len(list(tokens)) == 160 - 4
     for length in (1, 2, 50, 129, 130, 159):

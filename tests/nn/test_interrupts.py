@@ -12,10 +12,10 @@ import pytest
 
 import nbgrad
 from nbgrad import Context, Op, Tensor, active_rules, jit, nn, rule, vmap
-from nbgrad.devices import settings
-from nbgrad.devices.observers import current_observers, observing
 from nbgrad.models import GPT2, GPT2Config
 from nbgrad.nn.state import get_parameters, get_state_dict, load_state_dict, safe_load, safe_save
+from nbgrad.runtime import settings
+from nbgrad.runtime.observers import current_observers, observing
 from nbgrad.tensor.mode import mode
 from tests.compile.running import seeds
 

@@ -10,7 +10,7 @@ import pytest
 from nbgrad import Context, Tensor, Variable, nn
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.target import TARGETS, Options
-from nbgrad.devices.observers import observing
+from nbgrad.runtime.observers import observing
 from tests.compile.running import seeds
 from tests.programs.machines import strict
 from tests.sampler import sample

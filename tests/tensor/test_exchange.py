@@ -107,7 +107,7 @@ OBJECTS = {
     "vmap": (lambda: vmap(double), lambda f: f(Tensor([2])).item()),
     "rule": (lambda: idle, lambda made: made.name),
     "variable": (lambda: Variable("n", 1, 9).bind(3) + 1, int),
-    "context": (lambda: Context(THREADS=3), lambda block: block(nbgrad.devices.settings.current)().threads),
+    "context": (lambda: Context(THREADS=3), lambda block: block(nbgrad.runtime.settings.current)().threads),
     "no_grad": (Tensor.no_grad, lambda block: block(double)(Tensor(1.0, requires_grad=True)).requires_grad),
     "dtypes": (lambda: dtypes.half, id),
     "Device": (lambda: nbgrad.Device, lambda devices: devices.DEFAULT),

@@ -6,7 +6,7 @@ import pytest
 from nbgrad import Context, GlobalCounters, Tensor, Variable, capture, jit, nn, vmap
 from nbgrad.devices.cpu.device import CpuDevice
 from nbgrad.devices.registry import KINDS, Kind, canonical_name
-from nbgrad.devices.settings import GuestContext
+from nbgrad.runtime.settings import GuestContext
 
 
 class Twin(CpuDevice):

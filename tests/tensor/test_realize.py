@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from nbgrad import Context, GlobalCounters, Tensor, Variable, jit, nn
-from nbgrad.devices.observers import observing
+from nbgrad.runtime.observers import observing
 from tests.oracle import assert_close
 from tests.tracing import Programs, live_records
 
@@ -186,14 +186,16 @@ def count_up(start):
     return x.tolist()
 
 
-def test_ctrl_c_in_a_compile_loses_no_write(monkeypatch):
+def test_ctrl_c_in_a_compile_loses_no_write(monkeypatch, tmp_path):
+    monkeypatch.setenv("NBGRAD_CACHE_DIR", str(tmp_path))
+
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     w = Tensor(np.ones(1237, np.float32))
     w[3::7] += w.flip(0)[3::7]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("nbgrad.compile.pipeline.compile_kernel", interrupt)
+        patch.setattr("nbgrad.compile.pipeline.build_loops", interrupt)
         w.realize()
     assert w.tolist() == [2 if place % 7 == 3 else 1 for place in range(1237)]
 

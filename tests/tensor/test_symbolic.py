@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from nbgrad import GlobalCounters, Tensor, Variable, jit, vmap
-from nbgrad.devices.observers import observing
-from nbgrad.devices.settings import OptsContext
+from nbgrad.runtime.observers import observing
+from nbgrad.runtime.settings import Context
 from tests.oracle import assert_close, sample
 from tests.tracing import Programs
 
@@ -83,7 +83,7 @@ def test_a_kv_cache_is_one_program_and_writing_a_row_costs_a_row(compiled):
         return x.scaled_dot_product_attention(cache[0, : at + 1], cache[1, : at + 1]).realize()
 
     step, programs, copies = jit(decode) if compiled else decode, Programs(), []
-    with observing(programs), observing(lambda run: copies.append(len(run.plan.calls))):
+    with observing(programs), observing(lambda run: copies.append(len(run.plan.steps))):
         for at, row in enumerate(rows):
             GlobalCounters.reset()
             seen = torch.tensor(rows[: at + 1, 0])
@@ -164,5 +164,5 @@ def test_mistakes_are_named():
 
 def test_a_sum_over_one_tile_or_none_is_always_written():
     x, count = Tensor.ones(5, 2, dtype="float64").contiguous().realize(), Variable("n", 0, 1)
-    with OptsContext(((0, "split(r, 2, mask) factor(r1) vectorize(r1)"),)):
+    with Context(OPTS="split(r, 2, mask) factor(r1) vectorize(r1)"):
         assert [x[:, : 2 * count.bind(n)].sum().item() for n in (1, 0)] == [10, 0]

@@ -37,7 +37,7 @@ from nbgrad.compile.ir.loops import (
     with_inner,
 )
 from nbgrad.compile.ir.node import Axis
-from nbgrad.compile.lower.threads import on_a_grid, positions_in
+from nbgrad.compile.lower.spmd import on_a_grid, positions_in
 from nbgrad.compile.target import Gpu, Target
 
 #: The threads in each block, when the iterations of a parallel loop are shared out.

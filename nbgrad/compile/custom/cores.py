@@ -20,7 +20,7 @@ from nbgrad.compile.ir.kernel import Memory, Mode
 from nbgrad.compile.ir.loops import Allocate, Barrier, Body, For, If, Statement, with_inner
 from nbgrad.compile.ir.node import ZERO, Axis, constant
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rewrite import Substitution
+from nbgrad.compile.ir.rewrite import Substitution
 from nbgrad.compile.rules.algebra import simplify
 from nbgrad.compile.target import Target
 

@@ -37,8 +37,8 @@ from nbgrad.compile.ir.loops import (
 from nbgrad.compile.ir.matrix import WARP, Matrix
 from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, constant
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter, Substitution
 from nbgrad.compile.ir.size import largest
-from nbgrad.compile.rewrite import NO_RULES, Rewriter, Substitution
 from nbgrad.compile.rules.algebra import simplify
 from nbgrad.compile.target import Gpu, Target
 

@@ -22,8 +22,8 @@ from nbgrad.compile.ir.loops import (
 )
 from nbgrad.compile.ir.node import FALSE, TRUE, ZERO, Axis, Node, constant
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.rewrite import Rewriter, Rules, Substitution
 from nbgrad.compile.ir.size import largest
-from nbgrad.compile.rewrite import Rewriter, Rules, Substitution
 from nbgrad.compile.rules.algebra import simplify
 
 Index = tuple[Node, ...]

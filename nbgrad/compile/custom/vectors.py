@@ -13,10 +13,10 @@ from nbgrad.compile.custom.statements import (
     with_copies,
 )
 from nbgrad.compile.ir.grid import allocated
+from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import Mode
 from nbgrad.compile.ir.loops import Allocate, Body, For, If, Statement, Store, statements_in, with_inner
 from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, all_of, constant
-from nbgrad.compile.rules.indices import simplify_index
 from nbgrad.compile.target import Target
 
 #: LLVM splits a vector of up to this many lanes into registers itself.

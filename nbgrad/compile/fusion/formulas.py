@@ -13,14 +13,14 @@ from nbgrad.compile.ir.combiner import Combiner
 from nbgrad.compile.ir.graph import Reduction, Strided
 from nbgrad.compile.ir.kernel import STATUS, Array, Fold, Kernel, Loop, Memory, Stage, Write
 from nbgrad.compile.ir.linear import linear_form
+from nbgrad.compile.ir.log import carry_origins
 from nbgrad.compile.ir.node import Axis, Folding, Node, Role, walk
 from nbgrad.compile.ir.op import ELEMENTWISE, MOVEMENT, Op
+from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter
 from nbgrad.compile.ir.size import Size, largest
 from nbgrad.compile.opts.axes import replace_axes
-from nbgrad.compile.rewrite import NO_RULES, Rewriter
 from nbgrad.compile.rules.checks import status_after
 from nbgrad.compile.rules.elements import chosen_index, element, elements, name_axes, strided_index
-from nbgrad.compile.trace import carry_origins
 
 
 @dataclass(frozen=True)

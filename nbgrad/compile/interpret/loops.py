@@ -1,9 +1,11 @@
-"""Runs a procedure with NumPy, after any pass of lowering, a statement at a time. It is for small kernels only."""
+"""The interpreter of the Loops level. It runs a procedure with NumPy, after any pass, a statement at a time.
+
+Alone, it is one thread, and is for small kernels only. The GPU simulator runs thousands of threads through it in step.
+"""
 
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,17 +14,15 @@ from nbgrad.compile.interpret.elementwise import Array as Values
 from nbgrad.compile.interpret.elementwise import leaf_value
 from nbgrad.compile.interpret.graph import measuring
 from nbgrad.compile.interpret.storage import ALWAYS, Computed, Storage, any_junk, compute
-from nbgrad.compile.ir.dtype import INDEX, Number
+from nbgrad.compile.ir.dtype import Number
 from nbgrad.compile.ir.graph import InvalidProgram
 from nbgrad.compile.ir.kernel import Array, Memory, Write
-from nbgrad.compile.ir.loops import Allocate, Body, For, If, Let, Procedure, Section, Store
+from nbgrad.compile.ir.loops import Allocate, Body, For, If, Let, Procedure, Section, Statement, Store
 from nbgrad.compile.ir.node import Node, walk
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import capacity
 
 Known = dict[Node, Computed]
-
-_INDEX_ARITHMETIC = {Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul}
 
 
 def run_procedure(
@@ -33,59 +33,55 @@ def run_procedure(
     Raises InvalidProgram for a stray write, or for a stray or uninitialised read that is used. Once indices have
     become addresses a stray read raises even if it is not used, since it could crash the machine.
     """
-    runner = _Runner(variables)
+    runner = Interpreter(variables)
     outputs = [array for array in procedure.arrays if array.memory is Memory.OUTPUT]
     contents = dict(zip(procedure.arrays, inputs, strict=False)) | dict(zip(outputs, [base], strict=False))
     for array in procedure.arrays:
         runner.allocate(array, np.zeros(1) if array.memory is Memory.STATUS else contents.get(array))
-    runner.run(procedure.phases, {})
+    runner.run(procedure.phases, {}, runner.active)
     return [runner.storage[array].result() for array in outputs]
 
 
-class _Runner:
-    def __init__(self, variables: Mapping[str, Number]) -> None:
-        self.variables, self.measure = variables, measuring(variables)
+class Interpreter:
+    """A value is indexed by [lane, thread], less any axis that it does not vary along.
+
+    A subclass with threads of its own replaces `decide`, and the methods after it, which touch memory.
+    """
+
+    def __init__(self, variables: Mapping[str, Number], threads: tuple[int, ...] = ()) -> None:
+        self.variables, self.measure, self.threads = variables, measuring(variables), threads
+        self.active = np.arange(math.prod(threads))  # those that the tests and loops around the statement let through
         self.storage: dict[Array, Storage] = {}
         self.leaves: Known = {}
 
-    def allocate(self, array: Array, contents: Values | None = None) -> None:
-        self.storage[array] = Storage(array, self.measure(array.shape), capacity(array.shape), contents)
-
-    def run(self, body: Body, named: Known) -> None:
+    def run(self, body: Body, named: Known, active: Values) -> None:
         named = dict(named)
-        for statement in body:
+        for statement in body if len(active) else ():
+            self.active = active
+            self.begin(statement)
             match statement:
                 case Let():
                     named[statement.value] = self.evaluate((statement.value,), named)[statement.value]
                 case Store():
                     known = self.evaluate(tuple(x for write in statement.writes for x in write.expressions), named)
                     for write in statement.writes:
+                        self.active = active
                         self.write(write, known)
                 case For():
-                    steps = range(self.decide(statement.start, named), self.decide(statement.stop, named))
+                    known = self.evaluate((statement.start, statement.stop), named)
+                    start, stop = self.decide(known[statement.start]), self.decide(known[statement.stop])
+                    steps = range(start.min(), stop.max())
                     # Backwards where the order should not matter, so that it shows if it does.
                     for step in steps[::-1] if statement.mode.makes_tasks else steps:
-                        self.run(statement.body, named | {statement.axis.node: Computed(np.asarray(step))})
+                        named[statement.axis.node] = Computed(np.asarray(step))
+                        self.run(statement.body, named, active[(start <= step) & (step < stop)])
+                    named.pop(statement.axis.node, None)
                 case If():
-                    self.run(statement.body if self.decide(statement.condition, named) else statement.otherwise, named)
-                case Allocate():
-                    self.allocate(statement.array)
+                    holds = self.decide(self.evaluate((statement.condition,), named)[statement.condition])
+                    self.run(statement.body, named, active[holds])
+                    self.run(statement.otherwise, named, active[~holds])
                 case Section():
-                    self.run(statement.body, named)
-
-    def decide(self, node: Node, named: Known) -> int:
-        value, junk = self.evaluate((node,), named)[node]
-        if np.any(junk):
-            raise InvalidProgram(f"a stray or uninitialised read decides {node!r}")
-        return int(value)
-
-    def write(self, write: Write, known: Known) -> None:
-        storage, index = self.storage[write.array], [known[position] for position in write.position]
-        # Indices and addresses differ in number, or else are the same.
-        is_flat = write.lanes > 1 or len(index) != len(storage.shape) or any(at.value.ndim for at in index)
-        is_flat = is_flat or any(position.shape for position in write.position)
-        address = _flat_address(index, write.lanes) if is_flat else storage.address(index)
-        storage.write(address, known[write.value], known[write.mask])
+                    self.run(statement.body, named, active)
 
     def evaluate(self, roots: tuple[Node, ...], named: Known) -> Known:
         known: Known = {}
@@ -96,24 +92,13 @@ class _Runner:
 
     def value_of(self, node: Node, operands: list[Computed]) -> Computed:
         op = node.op
-        if node.dtype is INDEX and op in _INDEX_ARITHMETIC:  # most of what there is to do, and it needs no care
-            (a, a_junk), (b, b_junk) = operands
-            return Computed(np.asarray(_INDEX_ARITHMETIC[op](a, b)), any_junk([a_junk, b_junk]))
-        if op is Op.LOAD:
-            storage = self.storage[node.argument(Array)]
-            rank = len(storage.shape)
-            return storage.read(storage.address(operands[:rank]), (*operands[rank:], ALWAYS)[0])
-        if op is Op.READ:
-            storage, (first, mask, *offsets) = self.storage[node.argument(Array)], operands
-            address = _flat_address([first, *offsets], self.lanes(node))
-            if np.any(storage.is_stray(address.value) & mask.value):
-                raise InvalidProgram(f"{node!r} reads outside its array")
-            return storage.read(address, mask)
-        if op is Op.SHUFFLE:
-            lanes, chosen = self.lanes(node), list(node.argument(tuple))
-            values = np.concatenate([np.broadcast_to(value, lanes) for value, _ in operands])
-            junk = np.concatenate([np.broadcast_to(False if junk is None else junk, lanes) for _, junk in operands])
-            return Computed(values[chosen], junk[chosen])
+        if op is Op.LOAD or op is Op.READ:
+            return self.read(node, operands)
+        if op in (Op.LANE, Op.PACK, Op.SHUFFLE, Op.MMA):
+            values, marks = zip(*operands, strict=True)
+            junk = [np.zeros((), bool) if mark is None else mark for mark in marks]
+            is_clean = all(mark is None for mark in marks)
+            return Computed(self.across(node, values), None if is_clean else self.across(node, junk, is_junk=True))
         if operands:
             return compute(node, operands)
         if op is Op.RANGE:
@@ -124,6 +109,50 @@ class _Runner:
 
     def lanes(self, node: Node) -> int:
         return math.prod(self.measure(node.shape))
+
+    def spread(self, node: Node, operands: Sequence[Values]) -> list[Values]:
+        """A node's operands, with all of their lanes and threads."""
+        shapes = [(*self.measure(operand.shape), *self.threads) for operand in node.inputs]
+        return list(map(np.broadcast_to, operands, shapes))
+
+    def across(self, node: Node, operands: Sequence[Values], is_junk: bool = False) -> Values:
+        """An operation that moves values between lanes."""
+        whole = self.spread(node, operands)
+        if node.op is Op.LANE:
+            return np.asarray(whole[0][node.argument(int)])
+        return np.stack(whole) if node.op is Op.PACK else np.concatenate(whole)[list(node.argument(tuple))]
+
+    def decide(self, computed: Computed) -> Values:
+        """A bound or a condition, for each active thread."""
+        if np.any(computed.junk):
+            raise InvalidProgram("a stray or uninitialised read decides a test, or where a loop ends")
+        return computed.value.reshape(1)
+
+    def allocate(self, array: Array, contents: Values | None = None) -> None:
+        self.storage[array] = Storage(array, self.measure(array.shape), capacity(array.shape), contents)
+
+    def begin(self, statement: Statement) -> None:
+        if isinstance(statement, Allocate):
+            self.allocate(statement.array)
+
+    def read(self, node: Node, operands: list[Computed]) -> Computed:
+        storage = self.storage[node.argument(Array)]
+        if node.op is Op.LOAD:
+            rank = len(storage.shape)
+            return storage.read(storage.address(operands[:rank]), (*operands[rank:], ALWAYS)[0])
+        first, mask, *offsets = operands
+        address = _flat_address([first, *offsets], self.lanes(node))
+        if np.any(storage.is_stray(address.value) & mask.value):
+            raise InvalidProgram(f"{node!r} reads outside its array")
+        return storage.read(address, mask)
+
+    def write(self, write: Write, known: Known) -> None:
+        storage, index = self.storage[write.array], [known[position] for position in write.position]
+        # Indices and addresses differ in number, or else are the same.
+        is_flat = write.lanes > 1 or len(index) != len(storage.shape) or any(at.value.ndim for at in index)
+        is_flat = is_flat or any(position.shape for position in write.position)
+        address = _flat_address(index, write.lanes) if is_flat else storage.address(index)
+        storage.write(address, known[write.value], known[write.mask])
 
 
 def _flat_address(parts: Sequence[Computed], lanes: int) -> Computed:

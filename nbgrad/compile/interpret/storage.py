@@ -6,6 +6,7 @@ Padding and the tails of splits may compute with elements that do not exist. Onl
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -14,15 +15,17 @@ import numpy as np
 
 from nbgrad.compile.interpret.elementwise import Array as Values
 from nbgrad.compile.interpret.elementwise import apply_elementwise
-from nbgrad.compile.ir.dtype import BOOL
+from nbgrad.compile.ir.dtype import BOOL, INDEX
 from nbgrad.compile.ir.graph import InvalidProgram
 from nbgrad.compile.ir.kernel import Array, Memory
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
 
+_INDEX_ARITHMETIC = {Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul}
+
 
 class Computed(NamedTuple):
-    """`junk` marks what came from outside an array, or from an element that was never written. None marks nothing."""
+    """`junk` is nonzero for what came from outside an array, or from an element never written. None marks nothing."""
 
     value: Values
     junk: Values | None = None
@@ -30,22 +33,25 @@ class Computed(NamedTuple):
 
 def any_junk(marks: Sequence[Values | None]) -> Values | None:
     present = [mark for mark in marks if mark is not None]
-    return reduce(np.logical_or, present) if present else None
+    return reduce(np.maximum, present) if present else None
 
 
 def compute(node: Node, operands: Sequence[Computed]) -> Computed:
     """An elementwise operation. Junk spreads, except from an operand that makes no difference."""
     values = [operand.value for operand in operands]
-    value = apply_elementwise(node.op, node.dtype, *values)
+    if node.dtype is INDEX and node.op in _INDEX_ARITHMETIC:  # most of what there is to do, and it needs no care
+        value = np.asarray(_INDEX_ARITHMETIC[node.op](*values))
+    else:
+        value = apply_elementwise(node.op, node.dtype, *values)
     if (junk := any_junk([operand.junk for operand in operands])) is None:
         return Computed(value)
     marks = [np.asarray(False) if operand.junk is None else operand.junk for operand in operands]
     if node.op is Op.WHERE:
-        junk = marks[0] | np.where(values[0], marks[1], marks[2])
+        junk = np.maximum(marks[0], np.where(values[0], marks[1], marks[2]))
     elif node.op in (Op.AND, Op.OR) and node.dtype is BOOL:
         for operand, mark in zip(values, marks, strict=True):
-            junk = junk & (mark | (operand == (node.op is Op.AND)))
-    return Computed(value, junk)
+            junk = np.where((mark == 0) & (operand != (node.op is Op.AND)), False, junk)
+    return Computed(value, np.broadcast_to(junk, np.broadcast_shapes(junk.shape, value.shape)))
 
 
 class Storage:

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
 Number = bool | int | float
+
+
+class Family(IntEnum):
+    """The dtypes that rewrite rules treat alike."""
+
+    BOOL, INTEGER, INDEX, FLOAT, NARROW_FLOAT = range(5)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +43,12 @@ class DType:
 
     def __reduce__(self) -> str:
         return self.name.upper()
+
+    @cached_property
+    def family(self) -> int:
+        if self.kind == "float":
+            return int(Family.NARROW_FLOAT if self.itemsize < 4 else Family.FLOAT)
+        return int(Family.BOOL if self.kind == "bool" else Family.INDEX if self.name == "index" else Family.INTEGER)
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:

@@ -28,6 +28,7 @@ A VARIABLE of dtype index is 0-d and stands only in sizes, or in index arithmeti
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from nbgrad.compile.ir.combiner import ARGMAX, ARGMIN, Combiner
@@ -76,7 +77,7 @@ class Graph:
     sharding: Sharding | None = None  # set if it runs on several devices
 
     def __str__(self) -> str:
-        from nbgrad.compile.printing.graph import show_graph
+        from nbgrad.compile.ir.printing.graph import show_graph
 
         return show_graph(self)
 
@@ -86,6 +87,11 @@ class Graph:
         nodes = walk(outputs)
         positions = {node: position for position, node in enumerate(nodes)}
         return Graph(tuple(nodes), tuple(positions[node] for node in outputs), variables)
+
+    @cached_property
+    def inputs(self) -> int:
+        """How many buffers a launch gives it."""
+        return 1 + max((node.argument(int) for node in self.nodes if node.op is Op.INPUT), default=-1)
 
     @property
     def results(self) -> tuple[Node, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from nbgrad.compile.ir.kernel import STATUS, Array, Memory, Mode
-from nbgrad.compile.ir.loops import Allocate, Body, For, Section, Store, statements_in
+from nbgrad.compile.ir.loops import Allocate, Body, For, If, Section, Store, statements_in
 
 BLOCK_NAMES, THREAD_NAME = ("block_x", "block_y", "block_z"), "thread"
 #: Each shared array starts on a multiple of this, which the widest load needs.
@@ -55,3 +55,18 @@ def grid_of(phase: Section) -> Grid:
     shared = sum(shared_bytes(array) for array in allocated(body) if array.memory is Memory.SHARED)
     stores = (one for one in statements_in(body) if isinstance(one, Store))
     return Grid((x, y, z), counts[THREAD_NAME], shared, any(w.array == STATUS for one in stores for w in one.writes))
+
+
+def iterations_of(body: Body) -> int:
+    """The most times that one thread can go round its loops."""
+    total = 0
+    for statement in body:
+        if isinstance(statement, For):
+            inner, count = iterations_of(statement.body), statement.axis.limit
+            is_spread = statement.mode in (Mode.BLOCKS, Mode.THREADS, Mode.VECTOR)
+            total += inner if is_spread else count * (inner + (statement.mode is Mode.SERIAL))
+        elif isinstance(statement, If | Section):
+            total += iterations_of(statement.body) + (
+                iterations_of(statement.otherwise) if isinstance(statement, If) else 0
+            )
+    return total

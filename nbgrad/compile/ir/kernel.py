@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -10,11 +11,11 @@ from typing import NamedTuple
 
 from nbgrad.compile.ir.combiner import Combiner
 from nbgrad.compile.ir.dtype import INT64, DType
+from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.linear import LinearForm, linear_form
-from nbgrad.compile.ir.node import TRUE, Axis, Node, Role, walk
+from nbgrad.compile.ir.node import TRUE, Axis, Node, Role, Scalar, walk
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.size import Shape, capacity, index_of
-from nbgrad.compile.rules.indices import simplify_index
+from nbgrad.compile.ir.size import Shape, Symbolic, capacity, index_of
 
 Transform = Callable[[Node], Node]
 
@@ -186,6 +187,11 @@ class Stage:
         return self.fold.values if self.fold else ()
 
     @property
+    def terms_summed(self) -> int:
+        """How many terms each of its results has, at most."""
+        return math.prod(axis.limit for axis in self.axes_that_are(Role.REDUCING))
+
+    @property
     def results(self) -> tuple[Node, ...]:
         """What is computed for each element written."""
         return tuple(node for write in self.writes for node in (*write.position, write.value))
@@ -233,7 +239,7 @@ class Kernel:
     streamed: frozenset[Array] = frozenset()  # outputs that are written past the caches
 
     def __str__(self) -> str:
-        from nbgrad.compile.printing.kernel import show_kernel
+        from nbgrad.compile.ir.printing.kernel import show_kernel
 
         return show_kernel(self)
 
@@ -246,6 +252,22 @@ class Kernel:
     def roots(self) -> list[Stage]:
         """The stages that are not inside another. Each finishes, on every core, before the next begins."""
         return [stage for stage in self.stages if stage.within is None]
+
+    @cached_property
+    def variables(self) -> tuple[Node, ...]:
+        """The scalars that a launch passes, by name."""
+        arrays = {array for stage in self.stages for array in stage.arrays_read | stage.arrays_written}
+        sizes = [size for array in arrays for size in array.shape] + [
+            axis.extent for stage in self.stages for axis in stage.axes
+        ]
+        roots = [size.node for size in sizes if isinstance(size, Symbolic)] + [
+            x for stage in self.stages for x in stage.expressions
+        ]
+        return tuple(
+            sorted(
+                (node for node in walk(roots) if node.op is Op.VARIABLE), key=lambda node: node.argument(Scalar).name
+            )
+        )
 
     def stage_named(self, name: str) -> Stage:
         return next(stage for stage in self.stages if stage.name == name)

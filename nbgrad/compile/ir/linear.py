@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from nbgrad.compile.ir.bounds import Bounds
+from nbgrad.compile.ir.dtype import INDEX
 from nbgrad.compile.ir.node import Axis, Node, constant
 from nbgrad.compile.ir.op import Op
 
@@ -161,3 +162,7 @@ def margin(comparison: Node) -> LinearForm:
     """For an index comparison a < b or a ≤ b, the form that is ≥ 0 exactly when it holds."""
     left, right = comparison.inputs
     return linear_form(right).plus(linear_form(left), -1).shifted(-(comparison.op is Op.LT))
+
+
+def is_index_comparison(node: Node) -> bool:
+    return node.op in (Op.LT, Op.LE) and node.inputs[0].dtype is INDEX

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from operator import or_
 
 from nbgrad.compile.ir.dtype import BOOL
 from nbgrad.compile.ir.graph import InvalidProgram, has_valid_dtype
@@ -82,9 +84,22 @@ class Procedure:
     streamed: frozenset[Array] = frozenset()  # outputs that are written past the caches
 
     def __str__(self) -> str:
-        from nbgrad.compile.printing.loops import show_procedure
+        from nbgrad.compile.ir.printing.loops import show_procedure
 
         return show_procedure(self)
+
+    @cached_property
+    def contents(self) -> int:
+        """That of all its expressions together: see `Node.contents`."""
+        return reduce(or_, (node.contents for one in statements_in(self.phases) for node in expressions_of(one)), 0)
+
+    def has(self, op: Op) -> bool:
+        return bool(self.contents & sum(op.bits))
+
+    @property
+    def modes(self) -> set[Mode]:
+        """The kinds of loop in it."""
+        return {statement.mode for statement in statements_in(self.phases) if isinstance(statement, For)}
 
     def with_bodies(self, change: Callable[[Body], Body]) -> Procedure:
         return replace(self, phases=tuple(Section(phase.title, change(phase.body)) for phase in self.phases))

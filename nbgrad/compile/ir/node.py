@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import Enum
 from numbers import Real
 from operator import attrgetter
@@ -17,13 +17,13 @@ from weakref import KeyedRef, ref
 from nbgrad.compile.ir.bounds import Bounds, bounds_of
 from nbgrad.compile.ir.dtype import BOOL, INDEX, DType, Number
 from nbgrad.compile.ir.op import COMPARISONS, ELEMENTWISE, Op
-from nbgrad.compile.ir.order import in_order
 
 if TYPE_CHECKING:
     from nbgrad.compile.ir.linear import LinearForm
     from nbgrad.compile.ir.size import Shape, Size
 
 Argument = TypeVar("Argument")
+Vertex = TypeVar("Vertex")
 
 
 class Role(Enum):
@@ -82,7 +82,7 @@ def _forget(dead: Any, interned: dict[Hashable, ref[Node]] = _interned) -> None:
 class Node:
     """An operation on `inputs`. Its `shape` is a tensor's in a graph, `()` in a formula and `(lanes,)` in a vector."""
 
-    __slots__ = ("__weakref__", "_rank", "arg", "axes", "bounds", "dtype", "form", "inputs", "op", "shape")
+    __slots__ = ("__weakref__", "_rank", "arg", "axes", "bounds", "contents", "dtype", "form", "inputs", "op", "shape")
 
     op: Op
     dtype: DType
@@ -90,6 +90,7 @@ class Node:
     arg: Hashable  # read it through `argument`, or one of the properties below
     shape: Shape
     axes: frozenset[Axis]  # the axes that its value depends on
+    contents: int  # a bit for each operation in it, by family of dtype, so that a pass can tell that it has no work
     bounds: Bounds  # indices only
     form: LinearForm | None  # kept by `linear_form`
     _rank: int | None
@@ -106,9 +107,12 @@ class Node:
         node.op, node.dtype, node.inputs, node.arg, node.shape = op, dtype, inputs, arg, shape
         node.form = node._rank = None
         axes = frozenset((arg,)) if type(arg) is Axis else _NO_AXES
+        contents = op.bits[dtype.family] | op.bits[inputs[0].dtype.family] if inputs else op.bits[dtype.family]
         for operand in inputs:
+            contents |= operand.contents
             if not operand.axes <= axes:
                 axes = axes | operand.axes if axes else operand.axes
+        node.contents = contents
         node.axes = axes.difference(arg.axes) if type(arg) is Folding else axes
         if dtype is INDEX:
             node.bounds = bounds_of(node)
@@ -119,7 +123,7 @@ class Node:
         return Node, (self.op, self.dtype, self.inputs, self.arg, self.shape)
 
     def __repr__(self) -> str:
-        from nbgrad.compile.printing.expression import show_expression
+        from nbgrad.compile.ir.printing.expression import show_expression
 
         return show_expression(self)
 
@@ -268,6 +272,11 @@ def constant(number: Number, dtype: DType = INDEX, shape: Shape = ()) -> Node:
     return Node(Op.CONSTANT, dtype, (), dtype.wrap(number), shape)
 
 
+def iota(lanes: int) -> Node:
+    """The vector 0, 1, 2, … of indices."""
+    return Node(Op.IOTA, INDEX, (), None, (lanes,))
+
+
 TRUE, FALSE, ZERO = constant(True, BOOL), constant(False, BOOL), constant(0)
 
 
@@ -284,6 +293,22 @@ def conjuncts(condition: Node) -> list[Node]:
     if condition.op is Op.AND:
         return [part for operand in condition.inputs for part in conjuncts(operand)]
     return [] if condition is TRUE else [condition]
+
+
+def in_order(roots: Iterable[Vertex], operands: Callable[[Vertex], Sequence[Vertex]]) -> list[Vertex]:
+    """Everything under `roots`: once each, operands first. It does not recurse, so any depth will do."""
+    order: list[Vertex] = []
+    seen: set[Vertex] = set()
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        vertex, entered = stack.pop()
+        if entered:
+            order.append(vertex)
+        elif vertex not in seen:
+            seen.add(vertex)
+            stack.append((vertex, True))
+            stack += [(operand, False) for operand in reversed(operands(vertex))]
+    return order
 
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:

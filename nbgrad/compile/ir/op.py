@@ -10,6 +10,10 @@ class Op(Enum):
 
     __hash__ = object.__hash__  # Enum's own hash is written in Python, and ops are hashed in every hot loop.
 
+    def __init__(self, number: int) -> None:
+        #: Its bits in `Node.contents`: one for each `Family` of dtypes.
+        self.bits = tuple(1 << (5 * number + family) for family in range(5))
+
     # Leaves.
     CONSTANT = auto()
     VARIABLE = auto()  # a scalar that arrives with each launch

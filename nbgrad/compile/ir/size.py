@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from nbgrad.compile.ir.indices import canonical_index
 from nbgrad.compile.ir.node import Node, constant
-from nbgrad.compile.rules.indices import canonical_index
 
 #: Every buffer starts on a multiple of this many bytes: a cache line, and the widest vector.
 ALIGNMENT = 64

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from nbgrad.compile.ir.dtype import INDEX, INT32
-from nbgrad.compile.ir.loops import Body, Statement, Store, map_expressions, with_inner
+from nbgrad.compile.ir.dtype import INDEX, INT32, Family
+from nbgrad.compile.ir.loops import Body, Statement, Store, with_inner
 from nbgrad.compile.ir.node import Node, constant
 from nbgrad.compile.ir.op import COMPARISONS, Op
-from nbgrad.compile.rewrite import Rewriter, Rules
+from nbgrad.compile.ir.rewrite import Rules
 
-divisions = Rules(once=True)
+divisions = Rules(once=True, families=[Family.INDEX])
 
 
 @divisions.rule(Op.FLOOR_DIV, Op.MOD)
@@ -34,7 +34,7 @@ def divide_by_truncating(node: Node) -> Node | None:
     return quotient if divisor is node.inputs[1] else is_zero.where(0, quotient)
 
 
-plain_divisions = Rules(once=True)
+plain_divisions = Rules(once=True, families=[Family.INDEX])
 
 
 @plain_divisions.rule(Op.FLOOR_DIV, Op.MOD)
@@ -48,7 +48,7 @@ def truncate_within_bounds(node: Node) -> Node | None:
     return Node(Op.TRUNC_DIV if node.op is Op.FLOOR_DIV else Op.REM, INDEX, node.inputs, node.bounds, node.shape)
 
 
-widths = Rules(once=True)
+widths = Rules(once=True, families=[Family.INDEX])
 
 
 def _fits(index: Node) -> bool:
@@ -79,14 +79,12 @@ def use_narrow_lanes(node: Node) -> Node | None:
     return narrowed[0].cast(node.dtype) if node.op is Op.CAST else node.with_inputs(kept + narrowed)
 
 
-def choose_integers(body: Body) -> Body:
-    return _narrow_offsets(map_expressions(map_expressions(body, Rewriter(divisions)), Rewriter(widths)))
+def narrow_offsets(body: Body) -> Body:
+    """Give a scattered store its lanes' offsets in 32 bits, where they fit."""
 
-
-def _narrow_offsets(body: Body) -> Body:
     def narrowed(statement: Statement) -> Statement:
         if not isinstance(statement, Store):
-            return with_inner(statement, _narrow_offsets)
+            return with_inner(statement, narrow_offsets)
         return Store(
             tuple(
                 w._replace(position=tuple(_narrow(x) if x.shape and _fits(x) else x for x in w.position))

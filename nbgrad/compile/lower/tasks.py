@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import Mode
 from nbgrad.compile.ir.loops import Body, For
 from nbgrad.compile.ir.node import ZERO, Axis, constant
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rules.indices import simplify_index
 
 
 def number_tasks(body: Body) -> Body:

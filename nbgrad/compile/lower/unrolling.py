@@ -5,7 +5,7 @@ from __future__ import annotations
 from nbgrad.compile.ir.kernel import Mode
 from nbgrad.compile.ir.loops import Body, For, Statement, map_expressions, with_inner
 from nbgrad.compile.ir.node import constant
-from nbgrad.compile.rewrite import Substitution
+from nbgrad.compile.ir.rewrite import Substitution
 from nbgrad.compile.rules.algebra import simplify
 
 

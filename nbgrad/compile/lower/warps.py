@@ -7,12 +7,12 @@ from dataclasses import replace
 from nbgrad.compile.ir.dtype import FLOAT32
 from nbgrad.compile.ir.kernel import Fold, Kernel, Loop, Mode, Stage, Tail
 from nbgrad.compile.ir.kernel_check import matrix_product
+from nbgrad.compile.ir.log import carry_origins
 from nbgrad.compile.ir.matrix import WARP
 from nbgrad.compile.ir.node import TRUE, Axis, Node, Role, all_of, constant
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rewrite import Rules, Substitution
+from nbgrad.compile.ir.rewrite import Rules, Substitution
 from nbgrad.compile.rules.algebra import simplify
-from nbgrad.compile.trace import carry_origins
 
 accumulation = Rules()
 

@@ -9,10 +9,11 @@ from typing import NamedTuple
 from nbgrad.compile.ir.graph import InvalidProgram
 from nbgrad.compile.ir.kernel import Kernel
 from nbgrad.compile.ir.kernel_check import check_structure
+from nbgrad.compile.ir.log import record_step
+from nbgrad.compile.ir.rewrite import leaving_out
 from nbgrad.compile.opts import loops, masks, matrices, online, placement, stages, streaming
 from nbgrad.compile.opts.axes import IllegalOpt
 from nbgrad.compile.opts.text import Opt
-from nbgrad.compile.trace import leaving_out, record_step
 
 
 class Action(NamedTuple):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from nbgrad.compile.ir.kernel import Kernel, Loop, Mode, Stage
 from nbgrad.compile.ir.node import Axis, Node
-from nbgrad.compile.rewrite import Substitution
+from nbgrad.compile.ir.rewrite import Substitution
 from nbgrad.compile.rules.algebra import simplify
 
 

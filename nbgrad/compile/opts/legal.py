@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import pairwise, product
 
-from nbgrad.compile.fitting import check_bindings
 from nbgrad.compile.ir.dtype import FLOAT32
 from nbgrad.compile.ir.kernel import Array, Kernel, Memory, Mode, Stage
+from nbgrad.compile.ir.log import untraced
 from nbgrad.compile.ir.node import Axis, Role
 from nbgrad.compile.opts.apply import ACTIONS, apply_opt
 from nbgrad.compile.opts.axes import IllegalOpt
+from nbgrad.compile.opts.limits import check_bindings
 from nbgrad.compile.opts.matrices import operand_dtype
 from nbgrad.compile.opts.text import Opt
 from nbgrad.compile.target import Target
-from nbgrad.compile.trace import untraced
 
 #: Amounts to split by: a register tile, and blocks for the caches.
 _BLOCKS = (4, 64, 256)

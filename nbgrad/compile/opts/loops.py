@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbgrad.compile.ir.combiner import SUM
+from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import Guard, Kernel, Loop, Mode, Stage, Tail
 from nbgrad.compile.ir.node import TRUE, Axis, Role
 from nbgrad.compile.ir.size import ceiling_division, index_of
 from nbgrad.compile.opts.axes import IllegalOpt, bare_name, find_loop, find_serial_loop, replace_everywhere
-from nbgrad.compile.rules.indices import simplify_index
 
 MOST_LANES = 64
 #: `vectorize` unrolls what is left of its axis if that is at most this many whole vectors: a register tile.

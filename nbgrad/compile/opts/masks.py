@@ -11,14 +11,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nbgrad.compile.ir.dtype import INDEX
+from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import Array, Guard, Kernel, Memory, Stage, loads_in
 from nbgrad.compile.ir.linear import LinearForm, margin
 from nbgrad.compile.ir.node import FALSE, TRUE, Axis, Node, Role, constant, walk
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.rewrite import Rewriter, Rules
 from nbgrad.compile.opts.axes import IllegalOpt, find_loop
-from nbgrad.compile.rewrite import Rewriter, Rules
 from nbgrad.compile.rules.algebra import simplify
-from nbgrad.compile.rules.indices import simplify_index
 
 
 class Plane(NamedTuple):

@@ -9,9 +9,9 @@ from nbgrad.compile.ir.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
 from nbgrad.compile.ir.kernel import Array, Kernel, Loop, Memory, Mode, Stage
 from nbgrad.compile.ir.node import Node, constant
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter
 from nbgrad.compile.opts.axes import IllegalOpt, find_serial_loop
 from nbgrad.compile.opts.loops import split
-from nbgrad.compile.rewrite import NO_RULES, Rewriter
 
 Narrowed = dict[Array, Array]
 

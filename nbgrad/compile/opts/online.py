@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nbgrad.compile.ir.combiner import MAXIMUM, RESCALED_SUM, SUM, Combiner, shift_for
+from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import Array, Fold, Guard, Kernel, Loop, Memory, Mode, Stage, Write, loads_in
+from nbgrad.compile.ir.log import carry_origins
 from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, Role
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter, Substitution
 from nbgrad.compile.ir.size import ceiling_division, index_of
 from nbgrad.compile.opts.axes import IllegalOpt, bare_name, find_serial_loop, replace_axes
-from nbgrad.compile.rewrite import NO_RULES, Rewriter, Substitution
 from nbgrad.compile.rules.algebra import simplify
-from nbgrad.compile.rules.indices import simplify_index
-from nbgrad.compile.trace import carry_origins
 
 
 class Softmax(NamedTuple):

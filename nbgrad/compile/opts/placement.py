@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import Array, Guard, Kernel, Loop, Memory, Stage, Tail, Write, loads_in
 from nbgrad.compile.ir.linear import LinearForm, linear_form
 from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.rewrite import Rewriter, Rules, Substitution
 from nbgrad.compile.ir.size import index_of, largest
 from nbgrad.compile.opts.axes import IllegalOpt, find_loop, replace_everywhere
-from nbgrad.compile.rewrite import Rewriter, Rules, Substitution
 from nbgrad.compile.rules.algebra import simplify
-from nbgrad.compile.rules.indices import simplify_index
 
 
 class Span(NamedTuple):

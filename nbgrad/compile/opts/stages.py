@@ -9,6 +9,7 @@ from nbgrad.compile.ir.dtype import INDEX
 from nbgrad.compile.ir.kernel import Array, Fold, Kernel, Loop, Memory, Mode, Stage, Tail, Write
 from nbgrad.compile.ir.node import Axis, Node, Role, all_of, walk
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter, Rules
 from nbgrad.compile.opts.axes import (
     IllegalOpt,
     bare_name,
@@ -18,7 +19,6 @@ from nbgrad.compile.opts.axes import (
     replace_everywhere,
 )
 from nbgrad.compile.opts.loops import split
-from nbgrad.compile.rewrite import NO_RULES, Rewriter, Rules
 from nbgrad.compile.rules.elements import name_axes
 
 #: Up to this many partial results are joined with no loop, which lets lowering do it as a tree of vectors.

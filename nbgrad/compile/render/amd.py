@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import MutableMapping
 
+from nbgrad.compile.binary import Source
 from nbgrad.compile.ir.dtype import BOOL
 from nbgrad.compile.ir.grid import BLOCK_NAMES, SHARED_ALIGNMENT, grid_of
 from nbgrad.compile.ir.kernel import Array, Memory, Mode, Write
@@ -14,7 +15,6 @@ from nbgrad.compile.ir.size import capacity
 from nbgrad.compile.render.c_values import lanes_of
 from nbgrad.compile.render.llvm import Function
 from nbgrad.compile.render.llvm_values import element_type, vector_of
-from nbgrad.compile.render.source import Source
 from nbgrad.compile.target import Target
 
 _GLOBAL, _SHARED, _PRIVATE = (f"addrspace({number})" for number in (1, 3, 5))

@@ -12,17 +12,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 
+from nbgrad.compile.binary import Source
 from nbgrad.compile.ir.dtype import INT64
 from nbgrad.compile.ir.grid import allocated, launched
 from nbgrad.compile.ir.kernel import Array, Memory, Write
+from nbgrad.compile.ir.log import current_trace
 from nbgrad.compile.ir.loops import Allocate, Barrier, Body, For, If, Let, Procedure, Section, Store, expressions_of
 from nbgrad.compile.ir.node import TRUE, Node, Scalar, walk
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.render.c_values import Text, Values, held_in
 from nbgrad.compile.render.naming import without_needless_names
-from nbgrad.compile.render.source import Source
 from nbgrad.compile.target import Target
-from nbgrad.compile.trace import current_trace
 
 #: A subexpression that is longer than this gets a line of its own.
 _LONGEST = 64

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from nbgrad.compile.binary import Source
 from nbgrad.compile.ir.loops import Procedure
 from nbgrad.compile.render.amd import render_amd
 from nbgrad.compile.render.c import C
@@ -12,7 +13,6 @@ from nbgrad.compile.render.llvm import render_llvm
 from nbgrad.compile.render.machine import assembly
 from nbgrad.compile.render.nvrtc import ptx_listing
 from nbgrad.compile.render.opencl import OpenCl
-from nbgrad.compile.render.source import Source
 from nbgrad.compile.render.wgsl import Wgsl
 from nbgrad.compile.target import Target
 

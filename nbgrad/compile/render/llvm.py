@@ -10,8 +10,10 @@ from __future__ import annotations
 import math
 from collections.abc import MutableMapping
 
+from nbgrad.compile.binary import Source
 from nbgrad.compile.ir.dtype import BOOL
 from nbgrad.compile.ir.kernel import Array, Memory, Mode, Write
+from nbgrad.compile.ir.log import current_trace
 from nbgrad.compile.ir.loops import (
     Allocate,
     Barrier,
@@ -28,9 +30,7 @@ from nbgrad.compile.ir.loops import (
 from nbgrad.compile.ir.node import TRUE, Node, Scalar
 from nbgrad.compile.ir.size import ALIGNMENT, aligned, capacity
 from nbgrad.compile.render.llvm_values import Instructions, element_type, vector_of
-from nbgrad.compile.render.source import Source
 from nbgrad.compile.target import Target
-from nbgrad.compile.trace import current_trace
 
 #: An array up to this size goes on the stack, from where LLVM can lift it into registers, while the total allows.
 _LARGEST_ON_STACK, _STACK_BYTES = 4 << 10, 64 << 10

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nbgrad.compile.binary import Source
 from nbgrad.compile.ir.dtype import BOOL, INDEX, INT64, DType
 from nbgrad.compile.ir.kernel import Array
 from nbgrad.compile.ir.loops import Allocate, Body, For, If, Let, Procedure, Section, Store
@@ -19,7 +20,6 @@ from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import capacity
 from nbgrad.compile.render.c_values import stored_as
 from nbgrad.compile.render.naming import without_needless_names
-from nbgrad.compile.render.source import Source
 from nbgrad.compile.target import Target
 
 #: An operand that is longer than this gets a line of its own.

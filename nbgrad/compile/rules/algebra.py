@@ -9,10 +9,10 @@ import math
 
 from nbgrad.compile.interpret.elementwise import apply_elementwise, leaf_value
 from nbgrad.compile.ir.dtype import BOOL, FLOAT32, FLOAT64, INDEX
+from nbgrad.compile.ir.indices import indices
 from nbgrad.compile.ir.node import Node, constant
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
-from nbgrad.compile.rewrite import Rules
-from nbgrad.compile.rules.indices import indices
+from nbgrad.compile.ir.rewrite import Rules
 
 algebra = Rules()
 

@@ -11,14 +11,14 @@ from functools import wraps
 from nbgrad.compile.ir.combiner import ARGMAX, ARGMIN
 from nbgrad.compile.ir.dtype import INDEX, INT32
 from nbgrad.compile.ir.graph import Reduction, Strided, Window
+from nbgrad.compile.ir.indices import clamp
 from nbgrad.compile.ir.kernel import Array
+from nbgrad.compile.ir.log import current_trace
 from nbgrad.compile.ir.node import ZERO, Axis, Folding, Node, Role, all_of
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
+from nbgrad.compile.ir.rewrite import Rule, Rules
 from nbgrad.compile.ir.size import Shape, Size, capacity, index_of, product
-from nbgrad.compile.rewrite import Rule, Rules
 from nbgrad.compile.rules.algebra import simplify
-from nbgrad.compile.rules.indices import clamp
-from nbgrad.compile.trace import current_trace
 
 Index = tuple[Node, ...]
 _pushing = Rules()

@@ -1,18 +1,12 @@
-"""Switching rules off for one compilation, to see what they are worth.
-
-The switches are kept on a trace, since nothing that is compiled under a trace is remembered.
-"""
+"""Which rules `Options.without` may switch off for a compilation, to see what they are worth."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from difflib import get_close_matches
 
-from nbgrad.compile.lower.shuffles import shuffles
 from nbgrad.compile.rules.algebra import contraction, simplify
+from nbgrad.compile.rules.shuffles import shuffles
 from nbgrad.compile.rules.tensors import tensors
-from nbgrad.compile.trace import current_trace, leaving_out, tracing
 
 #: Among the rules that only simplify, those that remove something which later passes cannot handle.
 _NEEDED = frozenset(
@@ -43,17 +37,11 @@ def optional_rules() -> dict[str, str]:
     return {name: equations[name] for name in sorted(equations.keys() - _NEEDED)}
 
 
-@contextmanager
-def switched_off(names: frozenset[str]) -> Iterator[None]:
-    """Compile without these rules inside the block."""
-    if not names:
-        yield
-        return
+def check_optional(names: frozenset[str]) -> None:
+    """Raise NeededRule unless a program is right without these rules."""
     for name in sorted(names.difference(optional := optional_rules())):
         guesses = "".join(f" Did you mean {guess}?" for guess in get_close_matches(name.lower(), optional, 1, 0.8))
         raise NeededRule(
             f"cannot switch off {name}: only rules that simplify or speed up a program can be. "
             f"The rest are what turn it into safe machine code.{guesses}"
         )
-    with nullcontext() if current_trace() else tracing(), leaving_out(names):
-        yield

@@ -6,8 +6,8 @@ from nbgrad.compile.ir.combiner import ARGMAX, ARGMIN
 from nbgrad.compile.ir.graph import Reduction, Strided
 from nbgrad.compile.ir.node import Node, constant
 from nbgrad.compile.ir.op import ELEMENTWISE, GRAPH_ONLY, Op
+from nbgrad.compile.ir.rewrite import Rules
 from nbgrad.compile.ir.size import Size
-from nbgrad.compile.rewrite import Rules
 from nbgrad.compile.rules.algebra import algebra
 
 _movement = Rules()

@@ -4,6 +4,7 @@ that does not fit its place is refused here, where the rule can still be named."
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +12,8 @@ from nbgrad.compile.ir.dtype import INDEX
 from nbgrad.compile.ir.graph import is_valid
 from nbgrad.compile.ir.node import Node, constant, walk
 from nbgrad.compile.ir.op import ELEMENTWISE, MOVEMENT, Op
-from nbgrad.compile.printing.graph import show_type
-from nbgrad.compile.rewrite import Rules
+from nbgrad.compile.ir.printing.graph import show_type
+from nbgrad.compile.ir.rewrite import Rules
 from nbgrad.compile.rules.algebra import fold_constants
 
 #: What such a rule may replace. A graph has no FMA, and its leaves and marks are what a launch relies on.
@@ -107,7 +108,7 @@ def _given(node: Node) -> set[Node]:
     return near
 
 
-def as_rules(own: Iterable[UserRule]) -> Rules:
+def as_rules(own: Iterable[Any]) -> Rules:
     rules = Rules()
     for rule in own:
         rules.rule(*rule.ops)(rule)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from nbgrad.compile.ir.combiner import SUM
 from nbgrad.compile.ir.node import Node, walk
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.rewrite import Rewriter, Rules
 from nbgrad.compile.ir.sharding import Collective, Split
-from nbgrad.compile.rewrite import Rewriter, Rules
 
 _merging = Rules(once=True)
 

@@ -8,16 +8,16 @@ from typing import NamedTuple
 from nbgrad.compile.fusion.costs import stored_form
 from nbgrad.compile.fusion.stages import Reason
 from nbgrad.compile.ir.graph import Graph
+from nbgrad.compile.ir.log import begin_stage, current_trace, record_step
 from nbgrad.compile.ir.node import Node, walk
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
+from nbgrad.compile.ir.rewrite import RewriteLoop, Rewriter
 from nbgrad.compile.ir.sharding import Collective, Sharding, Split
-from nbgrad.compile.rewrite import RewriteLoop, Rewriter
 from nbgrad.compile.rules.tensors import tensors
 from nbgrad.compile.sharding.binding import bind_device_axis
 from nbgrad.compile.sharding.collectives import merge_collectives
 from nbgrad.compile.sharding.parts import split_of
 from nbgrad.compile.sharding.rules import sharding_rules
-from nbgrad.compile.trace import begin_stage, current_trace, record_step
 
 
 class Distributed(NamedTuple):

@@ -14,9 +14,9 @@ from nbgrad.compile.ir.dtype import INT32, INT64
 from nbgrad.compile.ir.graph import Reduction, Strided
 from nbgrad.compile.ir.node import Node, constant
 from nbgrad.compile.ir.op import ELEMENTWISE, GRAPH_ONLY, MOVEMENT, Op
+from nbgrad.compile.ir.rewrite import Rules
 from nbgrad.compile.ir.sharding import Collective, Sharding, Split, device_axis, has_device_axis
 from nbgrad.compile.ir.size import capacity, index_of, largest
-from nbgrad.compile.rewrite import Rules
 from nbgrad.compile.sharding.needs import Needs, needs_of
 from nbgrad.compile.sharding.parts import (
     across_devices,

@@ -1,4 +1,4 @@
-"""Turns LLVM source into code that this process can call, by way of the disk cache.
+"""Turns an object file into code that this process can call.
 
 It loads with ORC, which frees a library when its tracker is dropped, and raises for a symbol that is missing.
 """
@@ -11,9 +11,9 @@ import weakref
 from functools import lru_cache
 from typing import Any
 
-from nbgrad.compile.render.machine import binding, llvm_lock, object_code, target_machine, toolchain
+from nbgrad.compile.render.machine import binding, llvm_lock, target_machine
 from nbgrad.compile.target import Target
-from nbgrad.devices import cache as disk
+from nbgrad.devices.cpu.host import host_target
 
 _numbers = itertools.count()
 #: A linker keeps 10 kB of each library that it has freed. So it is replaced, and goes with the last of its libraries.
@@ -35,14 +35,8 @@ def _unload(tracker: Any, linker: Any) -> None:
 class Library:
     """Loaded code, which stays in memory for as long as this object does."""
 
-    def __init__(self, source: str, functions: tuple[str, ...], target: Target, imports: tuple[str, ...] = ()) -> None:
-        """`imports` names the functions of Python's C API that the source calls."""
-        key = disk.key_of(toolchain(), target.triple, target.cpu, target.features, source)
-        code = disk.load(key)
-        self.was_cached = code is not None
-        if code is None:
-            code = object_code(source, target)
-            disk.store(key, code)
+    def __init__(self, code: bytes, functions: tuple[str, ...], imports: tuple[str, ...] = ()) -> None:
+        """`code` is an object file, and `imports` names the functions of Python's C API that it calls."""
         with llvm_lock:
             builder = binding().JITLibraryBuilder().add_object_img(code).add_current_process()
             for name in imports:
@@ -50,7 +44,7 @@ class Library:
             for name in functions:
                 builder.export_symbol(name)
             number = next(_numbers)
-            linker = _linker(target, number // _LIBRARIES_PER_LINKER)
+            linker = _linker(host_target(), number // _LIBRARIES_PER_LINKER)
             tracker = builder.link(linker, f"library{number}")
         self.addresses: tuple[int, ...] = tuple(tracker[name] for name in functions)
         weakref.finalize(self, _unload, tracker, linker).atexit = False

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbgrad.compile.binary import KernelBinary
 from nbgrad.compile.ir.dtype import FLOAT32, FLOAT64, UINT64, DType, Number
-from nbgrad.compile.ir.kernel import STATUS
 from nbgrad.compile.memory import Place
-from nbgrad.compile.schedule import CompiledKernel
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.cpu.loader import Library
 from nbgrad.devices.cpu.memory import HostBuffer
@@ -56,9 +55,9 @@ def _scalar_format(dtype: DType) -> str:
 
 
 class CpuRoutine:
-    def __init__(self, script: Script, threads: int, library_of: Callable[[CompiledKernel], Library]) -> None:
+    def __init__(self, script: Script, threads: int, library_of: Callable[[KernelBinary], Library]) -> None:
         kernels = [command.kernel for command in script.commands if isinstance(command, Dispatch)]
-        self.script, self.libraries = script, {kernel: library_of(kernel) for kernel in kernels}
+        self.script, self.libraries = script, {kernel: library_of(kernel) for kernel in dict.fromkeys(kernels)}
         self.steps = [step for number in range(len(script.commands)) for step in self._steps_of(number)]
         self.threads = threads if any(step.tasks > 1 for step in self.steps) else 1
         self.teams, self.native_run = idle_teams[self.threads], runner().run
@@ -90,10 +89,10 @@ class CpuRoutine:
         arguments = [*map(_argument, command.places), (_ITSELF, 8 * _STATUS)]
         arguments += [(first_scalar + scalar, 0) for scalar in command.scalars]
         # A kernel's checks come before anything that it overwrites, and may yet stop the launch.
-        checks = [phase for phase, stage in enumerate(kernel.optimised.roots) if STATUS in stage.arrays_written]
+        checks = [at for at, phase in enumerate(kernel.phases) if phase.checks]
         commit = max(checks, default=-1) + 1 if number == self.script.first_overwrite else None
-        phases = enumerate(zip(self.libraries[kernel].addresses, kernel.tasks, strict=True))
-        return [_Step(number, function, tasks, arguments, phase == commit) for phase, (function, tasks) in phases]
+        phases = enumerate(zip(self.libraries[kernel].addresses, kernel.phases, strict=True))
+        return [_Step(number, function, phase.blocks[0], arguments, at == commit) for at, (function, phase) in phases]
 
     def job(self, buffers: Sequence[Buffer], scalars: Sequence[Number]) -> CpuJob:
         if self.has_narrow_scalars:

@@ -13,6 +13,8 @@ from importlib.resources import files
 from string import Template
 from typing import Any, NamedTuple
 
+from nbgrad.compile.render.machine import object_code, toolchain
+from nbgrad.devices import disk_cache
 from nbgrad.devices.background import Task, start_thread
 from nbgrad.devices.cpu.host import host_target
 from nbgrad.devices.cpu.loader import Library
@@ -39,7 +41,10 @@ def runner() -> Runner:
     source = f'target triple = "{target.triple}"\n' + Template(text).substitute(clock=time.CLOCK_MONOTONIC, spin=spin)
     source += "declare void @llvm.x86.sse2.pause()\n" if spin else ""
     imports = ("PyThread_acquire_lock", "PyThread_release_lock")
-    library = Library(source, ("run", "abandon", "serve", "copy"), target, imports)
+    key = disk_cache.key_of(toolchain(), target.triple, target.cpu, target.features, source)
+    if (code := disk_cache.load(key)) is None:
+        disk_cache.store(key, code := object_code(source, target))
+    library = Library(code, ("run", "abandon", "serve", "copy"), imports)
     run, abandon, serve, copy = library.addresses
     word, pointer = ctypes.c_int64, ctypes.c_void_p
     return Runner(

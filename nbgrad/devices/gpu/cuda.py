@@ -5,18 +5,20 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nbgrad.compile.binary import Source
 from nbgrad.compile.render import nvrtc
-from nbgrad.compile.render.source import Source
 from nbgrad.compile.target import cuda_target
-from nbgrad.devices import cache as disk
 from nbgrad.devices.buffer import show_bytes
 from nbgrad.devices.device import Unavailable
 from nbgrad.devices.gpu.cuda_launches import CudaBatch
 from nbgrad.devices.gpu.driver import Bytes, DriverDevice, OutOfMemory
 from nbgrad.devices.gpu.probe import has_nvidia_driver
 from nbgrad.devices.gpu.routine import Step
+
+if TYPE_CHECKING:
+    from nbgrad.compile.schedule import CompiledKernel
 
 #: After one of these the context is unusable, and every later call fails too.
 _FATAL = {"ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "LAUNCH_FAILED", "LAUNCH_TIMEOUT"}
@@ -47,13 +49,13 @@ def _binding() -> Any:
     return driver
 
 
-class Module:
-    """Loaded code, which stays on the GPU for as long as this object does."""
+class Function(NamedTuple):
+    handle: Any
+    module: object  # the code stays on the GPU for as long as this does
 
-    def __init__(self, device: CudaDevice, cubin: bytes, names: Sequence[str]) -> None:
-        handle = device.call("cuModuleLoadData", cubin)
-        device.on_collection(self, "cuModuleUnload", handle)
-        self.functions = [device.call("cuModuleGetFunction", handle, name.encode()) for name in names]
+
+class _Module:
+    pass
 
 
 class CudaDevice(DriverDevice):
@@ -85,6 +87,7 @@ class CudaDevice(DriverDevice):
             for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
         )
         self.target = cuda_target(10 * major + minor, multiprocessors)
+        self.toolchain = nvrtc.toolchain()
         self.model = self.call("cuDeviceGetName", 256, gpu).partition(b"\0")[0].decode()
         self.total_bytes = self.largest_bytes = self.call("cuDeviceTotalMem", gpu)
         self.context = self.call("cuDevicePrimaryCtxRetain", gpu)
@@ -146,14 +149,14 @@ class CudaDevice(DriverDevice):
         while self._garbage:
             self.call(*self._garbage.pop())
 
-    def compile(self, source: Source) -> tuple[Module, bool]:
-        key = disk.key_of(nvrtc.toolchain(), self.target.cpu, source.text)
-        saved = disk.load(key)
-        cubin = saved or nvrtc.compile_cuda(source.text, self.target).cubin
-        if saved is None:
-            disk.store(key, cubin)
+    def build(self, kernel: CompiledKernel) -> bytes:
+        return nvrtc.compile_cuda(kernel.source.text, self.target).cubin
+
+    def functions(self, source: Source, code: bytes) -> list[Function]:
         try:
-            return Module(self, cubin, source.functions), saved is not None
+            handle, module = self.call("cuModuleLoadData", code), _Module()
+            self.on_collection(module, "cuModuleUnload", handle)
+            return [Function(self.call("cuModuleGetFunction", handle, x.encode()), module) for x in source.functions]
         except CudaError as problem:
             raise self.failed_build(problem) from None
 

@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.devices.device import Copy
-from nbgrad.devices.gpu.routine import Phase, Step
+from nbgrad.devices.gpu.routine import GridLaunch, Step
 
 if TYPE_CHECKING:
     from nbgrad.devices.gpu.cuda import CudaDevice
@@ -20,31 +20,33 @@ _FEWEST_IN_A_GRAPH = 3
 class _Kernel:
     """The driver takes an array of pointers to the arguments. Each lies in 8 little-endian bytes, so any width fits."""
 
-    def __init__(self, device: CudaDevice, phase: Phase) -> None:
-        self.device, self.phase, self.grid = device, phase, phase.kernel.grids[phase.number]
-        self.module = device.built(phase.kernel.source)
-        self.function = self.module.functions[phase.number]
-        count = len(phase.regions) + len(phase.scalars)
+    def __init__(self, device: CudaDevice, launch: GridLaunch) -> None:
+        self.device, self.launch, self.function = device, launch, launch.function.handle
+        self.threads, count = launch.threads or (1, 1, 1), len(launch.arguments)
         self.slots = (ctypes.c_uint64 * count)()
         self.pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self.slots) + 8 * at for at in range(count)))
 
     def fill(self, memories: Sequence[int], scalars: Sequence[bytes]) -> list[int]:
-        values = [memories[buffer] + offset for buffer, offset, _ in self.phase.regions]
-        values += [int.from_bytes(scalars[at], "little") for at in self.phase.scalars]
+        values = [
+            int.from_bytes(scalars[given], "little")
+            if isinstance(given, int)
+            else memories[given.buffer] + given.offset
+            for given in self.launch.arguments
+        ]
         self.slots[:] = [*values]
         return values
 
     def enqueue(self, memories: Sequence[int], scalars: Sequence[bytes]) -> None:
         self.fill(memories, scalars)
         # Shared memory is declared in the source, so a launch asks for none.
-        geometry, device = (*self.grid.blocks, self.grid.threads, 1, 1, 0), self.device
+        geometry, device = (*self.launch.blocks, *self.threads, 0), self.device
         device.call("cuLaunchKernel", self.function, *geometry, device.stream, ctypes.addressof(self.pointers), 0)
 
     def node_parameters(self) -> Any:
         node = self.device.driver.CUDA_KERNEL_NODE_PARAMS()
         node.func, node.kernelParams = self.function, ctypes.addressof(self.pointers)
-        node.gridDimX, node.gridDimY, node.gridDimZ = self.grid.blocks
-        node.blockDimX, node.blockDimY, node.blockDimZ = self.grid.threads, 1, 1
+        node.gridDimX, node.gridDimY, node.gridDimZ = self.launch.blocks
+        node.blockDimX, node.blockDimY, node.blockDimZ = self.threads
         return node
 
 

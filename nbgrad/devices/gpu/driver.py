@@ -12,14 +12,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nbgrad.compile.binary import Source
 from nbgrad.compile.ir.size import aligned
-from nbgrad.compile.render.source import Source
-from nbgrad.compile.schedule import CompiledKernel
 from nbgrad.compile.target import Target
 from nbgrad.devices.buffer import MOST_SIZES, Buffer, show_bytes
 from nbgrad.devices.counters import GlobalCounters
 from nbgrad.devices.device import Routine, Script, Unavailable
 from nbgrad.devices.gpu.routine import Batch, DriverRoutine, Step
+
+if TYPE_CHECKING:
+    from nbgrad.compile.schedule import CompiledKernel
 
 Memory = Any  # a driver's own handle on a block
 Bytes = NDArray[np.uint8]
@@ -30,6 +32,12 @@ _started_in: dict[type, int] = {}
 
 class OutOfMemory(Exception):
     """A driver refused an allocation."""
+
+
+class BuildError(RuntimeError):
+    """A driver refused some source, and said `log`."""
+
+    log: object
 
 
 class DriverBuffer:
@@ -61,7 +69,8 @@ class DriverBuffer:
 class DriverDevice(ABC):
     """The driver is used only inside `with device:`, which admits one thread at a time."""
 
-    is_timed = True
+    is_timed = has_values = True
+    toolchain: str
     target: Target
     total_bytes: int
     largest_bytes: int  # of one allocation
@@ -74,8 +83,7 @@ class DriverDevice(ABC):
         self.pool: dict[int, list[Memory]] = {}
         self.spare_status: Buffer | None = None  # all zeros
         self.launches = 0  # since the queue was last empty
-        self.built = lru_cache(maxsize=2048)(self._build)
-        self._compiled_anew = False
+        self.loaded = lru_cache(maxsize=2048)(self.functions)
 
     # What a driver does.
 
@@ -97,8 +105,12 @@ class DriverDevice(ABC):
     def download(self, memory: Memory, offset: int, data: Bytes) -> None: ...
 
     @abstractmethod
-    def compile(self, source: Source) -> tuple[Any, bool]:
-        """Code that batches can launch, and whether a cache had it."""
+    def functions(self, source: Source, code: bytes) -> Sequence[Any]:
+        """A handle that batches can launch for each of a kernel's functions, given what `build` made of it."""
+
+    def build(self, kernel: CompiledKernel) -> bytes:
+        """Code that is worth keeping on disk. A driver that builds only from source has none."""
+        return b""
 
     @abstractmethod
     def batch(self, steps: Sequence[Step]) -> Batch:
@@ -128,11 +140,13 @@ class DriverDevice(ABC):
         __enter__ = property(lambda self: self.refuse_forks() or self.lock.__enter__)
         __exit__ = property(lambda self: self.lock.__exit__)
 
-    def failed_build(self, log: object) -> RuntimeError:
-        return RuntimeError(
+    def failed_build(self, log: object) -> BuildError:
+        error = BuildError(
             f"the driver of {self.name} could not build a kernel. Context(NOOPT=1) gives it simpler code, and a newer "
             f"driver may help. It said:\n{log}"
         )
+        error.log = log
+        return error
 
     def allocate(self, nbytes: int) -> DriverBuffer:
         reserved = aligned(max(nbytes, 1))
@@ -164,17 +178,6 @@ class DriverDevice(ABC):
         for blocks in pool.values():
             while blocks:
                 self.release(blocks.pop())
-
-    def _build(self, source: Source) -> Any:
-        code, was_cached = self.compile(source)
-        self._compiled_anew = not was_cached
-        return code
-
-    def build(self, kernel: CompiledKernel) -> bool:
-        with self:
-            self._compiled_anew = False
-            self.built(kernel.source)
-            return not self._compiled_anew
 
     def load(self, script: Script, threads: int) -> Routine:
         with self:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import math
+import operator
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from nbgrad.compile.binary import Source
 from nbgrad.compile.ir.dtype import FLOAT64
-from nbgrad.compile.render.source import Source
 from nbgrad.compile.target import TARGETS, Gpu, Target
-from nbgrad.devices import cache as disk
 from nbgrad.devices.buffer import show_bytes
 from nbgrad.devices.cpu.host import host_target
 from nbgrad.devices.device import Copy, Unavailable
 from nbgrad.devices.gpu.driver import Bytes, DriverDevice, OutOfMemory
 from nbgrad.devices.gpu.routine import Region, Step
+
+if TYPE_CHECKING:
+    from nbgrad.compile.schedule import CompiledKernel
 
 _POCL = "Portable Computing Language"
 _GET_A_DRIVER = (
@@ -103,6 +108,7 @@ class ClDevice(DriverDevice):
         self.allocator = cl.tools.ImmediateAllocator(self.queue)
         is_exact = hardware.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self.options = ["-cl-std=CL1.2", "-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(is_exact)]
+        self.toolchain = str((hardware.platform.version, hardware.name, hardware.driver_version, self.options))
 
     def describe(self) -> str:
         hardware = self.hardware
@@ -134,23 +140,29 @@ class ClDevice(DriverDevice):
     def finish(self) -> None:
         self.queue.finish()
 
-    def compile(self, source: Source) -> tuple[list[Any], bool]:
-        cl, hardware = self.cl, self.hardware
-        key = disk.key_of(hardware.platform.version, hardware.name, hardware.driver_version, *self.options, source.text)
-        saved, program = disk.load(key), None
-        if saved:
-            try:
-                program = cl.Program(self.context, [hardware], [saved]).build(self.options)
-            except cl.Error:
-                saved = None
-        if program is None:
-            try:
-                program = cl.Program(self.context, source.text).build(self.options, cache_dir=False)
-            except cl.Error as problem:
-                raise self.failed_build(problem) from None
-            # PoCL keeps binaries itself, and asking it for one makes it compile everything a second time.
-            disk.store(key, b"" if hardware.platform.name == _POCL else bytes(program.binaries[0]))
-        return [cl.Kernel(program, name) for name in source.functions], saved is not None
+    def build(self, kernel: CompiledKernel) -> bytes:
+        """PoCL keeps binaries itself, and asking it for one makes it compile everything a second time."""
+        if self.hardware.platform.name == _POCL:
+            return b""
+        with self:
+            return bytes(self._program(kernel.source.text).binaries[0])
+
+    def functions(self, source: Source, code: bytes) -> list[Any]:
+        program = None
+        if code:
+            with suppress(self.cl.Error):  # a driver may refuse a binary of its own making
+                program = self.cl.Program(self.context, [self.hardware], [code]).build(self.options)
+        program = program or self._program(source.text)
+        try:
+            return [self.cl.Kernel(program, name) for name in source.functions]
+        except self.cl.Error as problem:
+            raise self.failed_build(problem) from None
+
+    def _program(self, text: str) -> Any:
+        try:
+            return self.cl.Program(self.context, text).build(self.options, cache_dir=False)
+        except self.cl.Error as problem:
+            raise self.failed_build(problem) from None
 
     def batch(self, steps: Sequence[Step]) -> _Batch:
         return _Batch(self, steps)
@@ -159,20 +171,19 @@ class ClDevice(DriverDevice):
 class _Batch:
     def __init__(self, device: ClDevice, steps: Sequence[Step]) -> None:
         self.cl, self.queue = device.cl, device.queue
-        self.launches: list[tuple[Step, Any, tuple[int, ...], tuple[int, ...]]] = []
+        self.launches: list[tuple[Step, Any, tuple[int, ...], tuple[int, ...] | None]] = []
         for step in steps:
             if isinstance(step, Copy):
                 self.launches.append((step, None, (), ()))
                 continue
-            function, grid = device.built(step.kernel.source)[step.number], step.kernel.grids[step.number]
-            most = function.get_work_group_info(self.cl.kernel_work_group_info.WORK_GROUP_SIZE, device.hardware)
-            if grid.threads > most:
+            most = step.function.get_work_group_info(self.cl.kernel_work_group_info.WORK_GROUP_SIZE, device.hardware)
+            if (threads := math.prod(step.threads or ())) > most:
                 raise RuntimeError(
-                    f"{device.name} can run {step.kernel.formula.name} with {most} threads a block, not "
-                    f"{grid.threads}. Bind fewer threads, or unroll less."
+                    f"{device.name} can run {step.name} with {most} threads a block, not {threads}. Bind fewer "
+                    "threads, or unroll less."
                 )
-            x, y, z = grid.blocks
-            self.launches.append((step, function, (x * grid.threads, y, z), (grid.threads, 1, 1)))
+            everywhere = tuple(map(operator.mul, step.blocks, step.threads or (1, 1, 1)))
+            self.launches.append((step, step.function, everywhere, step.threads))
 
     def enqueue(self, memories: Sequence[_Block], scalars: Sequence[bytes]) -> None:
         self._events(memories, scalars)
@@ -192,8 +203,7 @@ class _Batch:
                 events.append(cl.enqueue_copy(queue, *blocks, byte_count=step.nbytes, src_offset=start, dst_offset=to))
                 continue
             # Setting an argument does not keep it alive until the launch, so this list does.
-            arguments = [memories[region.buffer].argument(region) for region in step.regions]
-            arguments += [scalars[at] for at in step.scalars]
+            arguments = [scalars[x] if isinstance(x, int) else memories[x.buffer].argument(x) for x in step.arguments]
             for number, argument in enumerate(arguments):
                 function.set_arg(number, argument)
             events.append(cl.enqueue_nd_range_kernel(queue, function, everywhere, block))

@@ -12,12 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from nbgrad.compile.binary import KernelBinary, Phase
 from nbgrad.compile.ir.dtype import Number
-from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.size import aligned
 from nbgrad.compile.memory import Place
-from nbgrad.compile.render.c_values import passed_as
-from nbgrad.compile.schedule import CompiledKernel
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.device import Copy, Dispatch, Fault, Script
 from nbgrad.devices.interrupts import interrupts_deferred
@@ -37,16 +35,19 @@ class Region(NamedTuple):
     nbytes: int | None
 
 
-class Phase(NamedTuple):
-    """One launch of one function."""
+class GridLaunch(NamedTuple):
+    """One launch of one function. An argument that is an int is one of the launch's scalars."""
 
-    kernel: CompiledKernel
-    number: int
-    regions: tuple[Region, ...]  # the status word last
-    scalars: tuple[int, ...]
+    name: str
+    function: Any  # one of those that `DriverDevice.functions` gives
+    blocks: tuple[int, int, int]
+    threads: tuple[int, int, int] | None  # in each block. With None OpenCL chooses, and `blocks` counts threads
+    arguments: tuple[Region | int, ...]
+    kernel: KernelBinary | None = None  # unless its source is a user's
+    phase: Phase | None = None
 
 
-Step = Phase | Copy
+Step = GridLaunch | Copy
 
 
 class Batch(Protocol):
@@ -56,21 +57,16 @@ class Batch(Protocol):
         """Run, and give each step's seconds."""
 
 
-def _argument(value: Number, variable: Node) -> bytes:
-    dtype = variable.dtype if variable.dtype.is_narrow_float else passed_as(variable)
-    return bytes(dtype.numpy.type(value).tobytes())
-
-
 class DriverRoutine:
     def __init__(self, device: DriverDevice, script: Script) -> None:
         self.device, self.script = device, script
         dispatches = {n: command for n, command in enumerate(script.commands) if isinstance(command, Dispatch)}
         #: The commands that have a status word each.
-        self.checking = [n for n, one in dispatches.items() if any(grid.checks for grid in one.kernel.grids)]
-        self.variables = {
-            at: variable
+        self.checking = [n for n, one in dispatches.items() if any(phase.checks for phase in one.kernel.phases)]
+        self.scalar_types = {
+            at: dtype.numpy.type
             for one in dispatches.values()
-            for at, variable in zip(one.scalars, one.kernel.loops.variables, strict=True)
+            for at, dtype in zip(one.scalars, one.kernel.scalars, strict=True)
         }
         self._divided = {place.buffer for one in dispatches.values() for place in one.places if place.offset}
         steps: list[Step] = []
@@ -80,11 +76,18 @@ class DriverRoutine:
             if isinstance(command, Copy):
                 steps += [command] * (command.nbytes > 0)
             else:
-                grids, regions = command.kernel.grids, self._regions(command, number)
-                phases = [at for at, grid in enumerate(grids) if all(grid.blocks) and grid.threads]
+                kernel = command.kernel
+                arguments: tuple[Region | int, ...] = (*self._regions(command, number), *command.scalars)
+                launches = [
+                    GridLaunch(kernel.name, function, phase.blocks, (phase.threads, 1, 1), arguments, kernel, phase)
+                    for function, phase in zip(device.loaded(kernel.source, kernel.code), kernel.phases, strict=True)
+                    if all(phase.blocks) and phase.threads
+                ]
                 if number == script.first_overwrite:  # a kernel's checks come before anything that it overwrites
-                    commit = len(steps) + max((n for n, at in enumerate(phases, 1) if grids[at].checks), default=0)
-                steps += [Phase(command.kernel, at, regions, command.scalars) for at in phases]
+                    commit = len(steps) + max(
+                        (n for n, x in enumerate(launches, 1) if x.phase and x.phase.checks), default=0
+                    )
+                steps += launches
             self.commands += [number] * (len(steps) - len(self.commands))
         cut = len(steps) if commit is None else commit if self.checking else 0
         #: What can be abandoned, and what must then be finished.
@@ -95,13 +98,14 @@ class DriverRoutine:
             return Region(*place, aligned(max(nbytes, 1), 8) if place.buffer in self._divided else None)
 
         word = self.checking.index(number) if number in self.checking else 0
-        sizes = (array.nbytes for array in dispatch.kernel.loops.arrays)
-        return *map(region, dispatch.places, sizes), Region(self.script.buffers, word * self.device.target.alignment, 8)
+        return *map(region, dispatch.places, dispatch.kernel.arrays), Region(
+            self.script.buffers, word * self.device.target.alignment, 8
+        )
 
     def job(self, buffers: Sequence[Buffer], scalars: Sequence[Number]) -> DriverJob:
-        variables = self.variables
+        types = self.scalar_types
         return DriverJob(
-            self, buffers, [_argument(x, variables[at]) if at in variables else b"" for at, x in enumerate(scalars)]
+            self, buffers, [types[at](x).tobytes() if at in types else b"" for at, x in enumerate(scalars)]
         )
 
 

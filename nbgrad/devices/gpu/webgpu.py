@@ -7,21 +7,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbgrad.compile.binary import Source
 from nbgrad.compile.ir.dtype import FLOAT64, INT64, UINT64
-from nbgrad.compile.ir.kernel import Mode
-from nbgrad.compile.ir.loops import Body, For, If, Section
 from nbgrad.compile.ir.size import aligned
-from nbgrad.compile.render.source import Source
 from nbgrad.compile.render.wgsl import SLOT_BYTES
 from nbgrad.compile.target import TARGETS, Gpu, Target
 from nbgrad.devices.buffer import show_bytes
 from nbgrad.devices.device import Copy, Unavailable
 from nbgrad.devices.gpu.driver import Bytes, DriverBuffer, DriverDevice, OutOfMemory
-from nbgrad.devices.gpu.routine import Phase, Step
+from nbgrad.devices.gpu.routine import GridLaunch, Region, Step
 
 _WIDE_TYPES = {"shader-int64": (INT64, UINT64), "shader-f64": (FLOAT64,)}
 _PREFERRED = ("DiscreteGPU", "IntegratedGPU")
@@ -66,19 +64,13 @@ def _target(adapter: Any) -> Target:
     return replace(TARGETS["wgsl"], gpu=gpu, lacks=lacks, alignment=alignment)
 
 
-def _iterations(body: Body) -> int:
-    """The most times that one thread can go round its loops."""
-    total = 0
-    for statement in body:
-        if isinstance(statement, For):
-            inner, count = _iterations(statement.body), statement.axis.limit
-            is_spread = statement.mode in (Mode.BLOCKS, Mode.THREADS, Mode.VECTOR)
-            total += inner if is_spread else count * (inner + (statement.mode is Mode.SERIAL))
-        elif isinstance(statement, If | Section):
-            total += _iterations(statement.body) + (
-                _iterations(statement.otherwise) if isinstance(statement, If) else 0
-            )
-    return total
+Bindings = tuple[tuple[int, str], ...]  # each one's number, and its kind of buffer
+
+
+class Function(NamedTuple):
+    module: Any
+    name: str
+    bindings: Bindings | None = None  # of a user's source, which has one for each argument
 
 
 class WebGpuDevice(DriverDevice):
@@ -89,6 +81,7 @@ class WebGpuDevice(DriverDevice):
         self.gpu = self.adapter.request_device_sync(required_features=features, required_limits=self.limits)
         self.target = _target(self.adapter)
         self.total_bytes = self.largest_bytes = self.limits["max-buffer-size"]  # WebGPU does not tell the total
+        self.toolchain = "wgpu"  # it builds from source, as it loads
         self.pipeline = lru_cache(maxsize=2048)(self._pipeline)
         # Were a buffer only held by garbage in a cycle, the collector would finalise it as it went back to the pool.
         self._reserved: set[Any] = set()
@@ -100,7 +93,9 @@ class WebGpuDevice(DriverDevice):
     def reserve(self, nbytes: int) -> Any:
         usage = self.wgpu.BufferUsage
         try:
-            memory = self.gpu.create_buffer(size=nbytes, usage=usage.STORAGE | usage.COPY_SRC | usage.COPY_DST)
+            memory = self.gpu.create_buffer(
+                size=nbytes, usage=usage.STORAGE | usage.UNIFORM | usage.COPY_SRC | usage.COPY_DST
+            )
         except self.wgpu.GPUError:  # the size is within the limits, so nothing else can be wrong
             raise OutOfMemory from None
         self._reserved.add(memory)
@@ -124,22 +119,22 @@ class WebGpuDevice(DriverDevice):
     def finish(self) -> None:
         self.gpu.queue.on_submitted_work_done_sync()
 
-    def compile(self, source: Source) -> tuple[Any, bool]:
+    def functions(self, source: Source, code: bytes) -> list[Function]:
         try:
-            return self.gpu.create_shader_module(code=source.text), False
+            module = self.gpu.create_shader_module(code=source.text)
         except self.wgpu.GPUError as problem:
             raise self.failed_build(problem) from None
+        return [Function(module, name) for name in source.functions]
 
-    def _pipeline(self, source: Source, number: int, arrays: tuple[int, ...], uniform: int) -> tuple[Any, Any]:
-        """A function, and the layout of its bindings."""
-        kinds = {**dict.fromkeys(arrays, "storage"), uniform: "uniform"}
+    def _pipeline(self, module: Any, name: str, bindings: Bindings) -> tuple[Any, Any]:
+        """A function's pipeline, after the layout of its bindings."""
         stage = self.wgpu.ShaderStage.COMPUTE
-        entries = [{"binding": at, "visibility": stage, "buffer": {"type": kind}} for at, kind in kinds.items()]
+        entries = [{"binding": at, "visibility": stage, "buffer": {"type": kind}} for at, kind in bindings]
         try:
             layout = self.gpu.create_bind_group_layout(entries=entries)
             return layout, self.gpu.create_compute_pipeline(
                 layout=self.gpu.create_pipeline_layout(bind_group_layouts=[layout]),
-                compute={"module": self.built(source), "entry_point": source.functions[number]},
+                compute={"module": module, "entry_point": name},
             )
         except self.wgpu.GPUError as problem:
             raise self.failed_build(problem) from None
@@ -149,22 +144,28 @@ class WebGpuDevice(DriverDevice):
 
 
 class _Launch:
-    """A phase, whose scalars lie at `offset` in its batch's uniform buffer."""
+    """A launch, whose scalars lie at `offset` in its batch's uniform buffer."""
 
-    def __init__(self, device: WebGpuDevice, phase: Phase, offset: int) -> None:
-        kernel, self.grid = phase.kernel, phase.kernel.grids[phase.number]
-        self.device, self.phase, self.offset = device, phase, offset
-        self.nbytes = aligned(SLOT_BYTES * (1 + len(phase.scalars)), 16)
-        self.regions = phase.regions if self.grid.checks else phase.regions[:-1]
-        self.sizes = [aligned(max(array.nbytes, 1), 8) for array in kernel.loops.arrays[: len(self.regions)]]
+    def __init__(self, device: WebGpuDevice, launch: GridLaunch, offset: int) -> None:
+        self.device, self.launch, self.offset = device, launch, offset
+        self.regions = [given for given in launch.arguments if isinstance(given, Region)]
+        self.scalars = [given for given in launch.arguments if isinstance(given, int)]
+        self.nbytes = aligned(SLOT_BYTES * (1 + len(self.scalars)), 16)
+        module, name, bindings = launch.function
+        if launch.kernel and launch.phase:  # the arrays are bound in order, then the status word, then the scalars
+            uniform, self.regions = len(self.regions), self.regions if launch.phase.checks else self.regions[:-1]
+            self.sizes = [aligned(max(nbytes, 1), 8) for nbytes in (*launch.kernel.arrays, 8)[: len(self.regions)]]
+            bindings = (*((at, "storage") for at in range(len(self.regions))), (uniform, "uniform"))
+        else:
+            self.sizes = [region.nbytes or 0 for region in self.regions]
         self._refuse_what_is_too_much()
-        bound = tuple(range(len(self.regions)))
-        self.layout, self.pipeline = device.pipeline(kernel.source, phase.number, bound, len(phase.regions))
+        self.bindings = [number for number, _ in bindings]
+        self.layout, self.pipeline = device.pipeline(module, name, bindings)
         self.groups: dict[tuple[Any, ...], Any] = {}
 
     def _refuse_what_is_too_much(self) -> None:
-        device, kernel = self.device, self.phase.kernel
-        refusal = f"{device.name} cannot run {kernel.formula.name}"
+        device = self.device
+        refusal = f"{device.name} cannot run {self.launch.name}"
         if (largest := max(self.sizes, default=0)) > (most := device.limits["max-storage-buffer-binding-size"]):
             raise MemoryError(
                 f"{refusal}, which has a tensor of {show_bytes(largest)}: its driver binds at most {show_bytes(most)}. "
@@ -175,7 +176,7 @@ class _Launch:
                 f"{refusal}, which has {len(self.sizes)} tensors: its driver binds at most {most}. Give the kernel "
                 "fewer tensors, or fewer stages."
             )
-        iterations = _iterations((kernel.lowered or kernel.loops).phases[self.phase.number].body)
+        iterations = self.launch.phase.iterations if self.launch.phase else 0
         if device.adapter.info["vendor"] == "llvmpipe" and iterations >= _LLVMPIPE_ITERATIONS:
             raise RuntimeError(
                 f"{refusal}, in which a thread loops {iterations:,} times: Mesa's software driver stops at "
@@ -190,10 +191,11 @@ class _Launch:
                 self.groups.clear()
             entries = [
                 {"binding": at, "resource": {"buffer": memory, "offset": region.offset, "size": min(size, memory.size)}}
-                for at, (memory, region, size) in enumerate(zip(key, self.regions, self.sizes, strict=True))
+                for at, memory, region, size in zip(self.bindings, key, self.regions, self.sizes, strict=False)
             ]
-            scalars = {"buffer": uniforms, "offset": self.offset, "size": self.nbytes}
-            entries.append({"binding": len(self.phase.regions), "resource": scalars})
+            if self.launch.kernel:
+                scalars = {"buffer": uniforms, "offset": self.offset, "size": self.nbytes}
+                entries.append({"binding": self.bindings[-1], "resource": scalars})
             self.groups[key] = self.device.gpu.create_bind_group(layout=self.layout, entries=entries)
         return self.groups[key]
 
@@ -233,11 +235,10 @@ class _Batch:
             return  # a new buffer is all zeros
         data = bytearray(self.uniforms.size)
         for launch in self.steps:
-            if isinstance(launch, _Launch):
-                for slot, at in enumerate(launch.phase.scalars, 1):
+            if isinstance(launch, _Launch) and (kernel := launch.launch.kernel):
+                for slot, (at, dtype) in enumerate(zip(launch.scalars, kernel.scalars, strict=True), 1):
                     start, value = launch.offset + SLOT_BYTES * slot, scalars[at]
-                    variable = launch.phase.kernel.loops.variables[slot - 1]
-                    number = int.from_bytes(value, "little", signed=variable.dtype.kind == "signed")
+                    number = int.from_bytes(value, "little", signed=dtype.kind == "signed")
                     data[start : start + SLOT_BYTES] = (number % 2**64).to_bytes(SLOT_BYTES, "little")
         self.device.gpu.queue.write_buffer(self.uniforms, 0, data)
 
@@ -250,7 +251,7 @@ class _Batch:
             computing = encoder.begin_compute_pass()
             computing.set_pipeline(step.pipeline)
             computing.set_bind_group(0, step.bind_group(memories, self.uniforms))
-            computing.dispatch_workgroups(*step.grid.blocks)
+            computing.dispatch_workgroups(*step.launch.blocks)
             computing.end()
         return encoder.finish()
 

@@ -11,10 +11,8 @@ from itertools import groupby
 
 import numpy as np
 
-from nbgrad.compile.ir.custom import Custom
 from nbgrad.compile.ir.dtype import Number
 from nbgrad.compile.memory import Place
-from nbgrad.compile.schedule import CompiledKernel
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.device import Copy, Device, Dispatch, Fault, Routine, Script
 from nbgrad.devices.raw.launch import RawLaunch, Use
@@ -22,13 +20,8 @@ from nbgrad.devices.raw.launch import RawLaunch, Use
 Part = Callable[[Sequence[Buffer], Sequence[Number], bool], Fault | list[float] | None]
 
 
-def raw_launch_of(kernel: CompiledKernel) -> RawLaunch | None:
-    payload = kernel.formula.payload if isinstance(kernel.formula, Custom) else None
-    return payload if isinstance(payload, RawLaunch) else None
-
-
-def is_raw(command: Dispatch | Copy) -> bool:
-    return isinstance(command, Dispatch) and raw_launch_of(command.kernel) is not None
+def _is_raw(command: Dispatch | Copy) -> bool:
+    return isinstance(command, Dispatch) and command.kernel.is_raw
 
 
 class RawRoutine:
@@ -36,7 +29,7 @@ class RawRoutine:
         assert script.first_overwrite is None
         self.device, self.threads = device, threads
         self.parts: list[tuple[int, Part]] = []  # each with the number of its first command
-        for are_raw, group in groupby(enumerate(script.commands), lambda pair: is_raw(pair[1])):
+        for are_raw, group in groupby(enumerate(script.commands), lambda pair: _is_raw(pair[1])):
             numbers, commands = zip(*group, strict=True)
             if are_raw:
                 self.parts += zip(numbers, (partial(self.run_raw, one) for one in commands), strict=True)
@@ -50,14 +43,14 @@ class RawRoutine:
     def run_raw(self, dispatch: Dispatch, buffers: Sequence[Buffer], _: Sequence[Number], timed: bool) -> list[float]:
         from nbgrad.devices.raw import child, drivers  # few programs need these
 
-        raw, formula = raw_launch_of(dispatch.kernel), dispatch.kernel.formula
-        assert raw and isinstance(formula, Custom)
+        raw: RawLaunch = dispatch.kernel.code
         memories = [drivers.Memory(buffers[place.buffer], place.offset) for place in dispatch.places]
         # WebGPU cannot bind one buffer, such as the arena, both to be only read and to be written.
         is_shared = raw.code.language == "wgsl" and len({place.buffer for place in dispatch.places}) < len(memories)
         if raw.seconds is None and raw.code.device == self.device.name and not is_shared:
             return [drivers.launch(raw, memories, self.threads)]
-        filled = {*range(len(formula.inputs)), *(len(formula.inputs) + number for number in formula.kept)}
+        inputs = sum(one.use is Use.INPUT for one in raw.tensors)
+        filled = {*range(inputs), *(inputs + output for _, output in dispatch.kernel.in_place)}
         contents = [
             memory.buffer.read(np.dtype(np.uint8), (one.nbytes,), memory.offset) if one.slot in filled else None
             for one, memory in zip(raw.tensors, memories, strict=False)

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.compile.target import Target
 from nbgrad.devices.background import Task, start_worker
 from nbgrad.devices.device import Device
-from nbgrad.devices.names import DeviceNames
-from nbgrad.devices.null import NullDevice
-from nbgrad.devices.registry import open_device
+from nbgrad.devices.sharding.names import DeviceNames
 from nbgrad.devices.sharding.shards import Shards
 
 if TYPE_CHECKING:
@@ -23,14 +21,14 @@ if TYPE_CHECKING:
 class Group:
     """`local` holds the devices that this process drives, by their index: all of them or, among ranks, its own."""
 
-    def __init__(self, name: DeviceNames) -> None:
+    def __init__(self, name: DeviceNames, open_device: Callable[[str], Device]) -> None:
         self.name, self.size = name, len(name)
         self.ranks: RankLink | None = name.link
         own = {self.ranks.rank: name[self.ranks.rank].partition("@")[0]} if self.ranks else dict(enumerate(name))
         self.local: dict[int, Device] = {index: open_device(one) for index, one in own.items()}
         self.first = next(iter(self.local.values()))
-        self.has_values = not isinstance(self.first, NullDevice)
-        if any(isinstance(device, NullDevice) == self.has_values for device in self.local.values()):
+        self.has_values = self.first.has_values
+        if any(device.has_values != self.has_values for device in self.local.values()):
             raise ValueError(f"cannot shard over {name}: NULL holds no values to exchange with the others")
         #: A name for each device that tells it from the others, even if one was given twice.
         self.labels = [one if name.count(one) == 1 else f"{one} #{index}" for index, one in enumerate(name)]

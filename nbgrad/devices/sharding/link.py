@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,3 +37,14 @@ def fold(arrays: Sequence[Array], result: Array, combine: np.ufunc) -> None:
 def pieces(length: int, count: int) -> list[slice]:
     """A range, cut as evenly as it can be."""
     return [slice(length * number // count, length * (number + 1) // count) for number in range(count)]
+
+
+class Span(NamedTuple):
+    """One step of one device, in a launch on several."""
+
+    lane: str
+    kind: str  # run, copy or exchange
+    number: int  # of its command, or of its exchange
+    name: str
+    start: float  # by this process's `time.perf_counter`
+    seconds: float

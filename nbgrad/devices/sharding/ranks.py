@@ -14,9 +14,8 @@ import numpy as np
 from mpi4py import MPI
 
 from nbgrad.devices.cpu.host import usable_cores
-from nbgrad.devices.observers import Span
-from nbgrad.devices.sharding.link import Array, Shapes, fold, pieces
-from nbgrad.devices.sharding.meetings import Meetings, RankError
+from nbgrad.devices.sharding.link import Array, Shapes, Span, fold, pieces
+from nbgrad.devices.sharding.rendezvous import Meetings, RankError
 
 _CLOCK_ROUNDS = 6
 #: Before version 4, MPI's counts and displacements are C ints. So no one call moves more than this.

@@ -30,7 +30,7 @@ class SimulatorDevice:
     """Runs the loops that were lowered for `target`, which may be any GPU's."""
 
     name = "PYTHON"
-    is_timed = False
+    is_timed, has_values, toolchain = False, True, None
 
     def __init__(self, target: Target = SIMULATED) -> None:
         self.target = target
@@ -46,8 +46,8 @@ class SimulatorDevice:
     def allocate(self, nbytes: int) -> Buffer:
         return HostBuffer(nbytes)
 
-    def build(self, kernel: CompiledKernel) -> bool:
-        return True
+    def build(self, kernel: CompiledKernel) -> CompiledKernel:
+        return kernel  # it runs the loops themselves
 
     def load(self, script: Script, threads: int) -> Routine:
         return Stepwise(script, self._launch)
@@ -57,7 +57,7 @@ class SimulatorDevice:
 
     def _launch(self, kernel: CompiledKernel, arrays: list[Bytes], scalars: list[Number], counts: bool) -> int:
         procedure = kernel.lowered
-        assert procedure and kernel.target.gpu
+        assert kernel.target.gpu
         memory = {STATUS: Elements(STATUS, np.zeros(1, np.int64), is_written=True)}
         for array, data in zip(procedure.arrays, arrays, strict=False):
             is_updated = array in kernel.formula.prefilled

@@ -6,45 +6,41 @@ Going in step would hide a missing barrier, so races are found from who touched 
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Mapping
-from functools import reduce
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nbgrad.compile.interpret.elementwise import apply_elementwise, leaf_value
-from nbgrad.compile.ir.dtype import BOOL, INDEX, Number
+from nbgrad.compile.interpret.loops import Interpreter, Known
+from nbgrad.compile.interpret.storage import Computed
+from nbgrad.compile.ir.dtype import Number
 from nbgrad.compile.ir.grid import allocated, grid_of, launched
 from nbgrad.compile.ir.kernel import STATUS, Array, Memory, Write
-from nbgrad.compile.ir.loops import Allocate, Barrier, Body, For, If, Let, Procedure, Section, Store, statements_in
+from nbgrad.compile.ir.loops import (
+    Allocate,
+    Barrier,
+    Procedure,
+    Section,
+    Statement,
+    Store,
+    statements_in,
+)
 from nbgrad.compile.ir.matrix import WARP, Matrix
-from nbgrad.compile.ir.node import Node, walk
+from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.printing.loops import statement_lines
 from nbgrad.compile.ir.size import capacity
-from nbgrad.compile.printing.loops import statement_lines
 from nbgrad.devices.simulator import warps
 from nbgrad.devices.simulator.memory import UNWRITTEN, Elements, History, Numbers, Race, with_line, without_line
 from nbgrad.devices.simulator.traffic import Traffic
 
 #: Blocks are run in batches of about this many threads, or of this many private and shared elements.
 _BATCH_THREADS, _BATCH_ELEMENTS = 1 << 15, 1 << 22
-_INDEX_ARITHMETIC = {Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul}
 
 
 class KernelError(RuntimeError):
     """A kernel did something that a real GPU would get wrong without a word."""
-
-
-class Value(NamedTuple):
-    """Indexed by [lane, thread], less any axis that it does not vary along. `junk` is None where all is well."""
-
-    value: NDArray[Any]
-    junk: Numbers | None = None
-
-
-Known = dict[Node, Value]
 
 
 class Simulation:
@@ -77,12 +73,11 @@ class Simulation:
                 _Batch(self, phase, range(first, min(first + most, count))).start()
 
 
-class _Batch:
+class _Batch(Interpreter):
     def __init__(self, simulation: Simulation, phase: Section, blocks: range) -> None:
         self.simulation, self.phase, self.blocks, self.size = simulation, phase, blocks, grid_of(phase).threads
-        self.everyone = np.arange(len(blocks) * self.size)
-        self.active = self.everyone  # the threads that the tests and loops around the current statement let through
-        self.line = 0
+        super().__init__(simulation.variables, (len(blocks) * self.size,))
+        self.everyone, self.line = self.active, 0
         self.memory = dict(simulation.memory)
         self.read_on: dict[int, Array] = {}  # for each line with an uninitialised read
         for array in allocated(phase.body):
@@ -96,35 +91,18 @@ class _Batch:
         loops, body = launched(self.phase)
         numbers = np.unravel_index(self.everyone + self.blocks.start * self.size, [loop.axis.limit for loop in loops])
         self.run(
-            body, {loop.axis.node: Value(number) for loop, number in zip(loops, numbers, strict=True)}, self.active
+            body, {loop.axis.node: Computed(number) for loop, number in zip(loops, numbers, strict=True)}, self.active
         )
 
-    def run(self, body: Body, named: Known, active: Numbers) -> None:
-        named = dict(named)
-        for statement in body if len(active) else ():
-            self.active, self.line = active, self.simulation.lines[id(statement)]
-            match statement:
-                case Let():
-                    named[statement.value] = self.evaluate((statement.value,), named)[statement.value]
-                case Store():
-                    known = self.evaluate(tuple(x for write in statement.writes for x in write.expressions), named)
-                    for write in statement.writes:
-                        self.active = active
-                        self.write(write, known)
-                case If():
-                    holds = self.decide(self.evaluate((statement.condition,), named)[statement.condition])
-                    self.run(statement.body, named, active[holds])
-                    self.run(statement.otherwise, named, active[~holds])
-                case For():
-                    known = self.evaluate((statement.start, statement.stop), named)
-                    start, stop = self.decide(known[statement.start]), self.decide(known[statement.stop])
-                    for step in range(start.min(), stop.max()):
-                        named[statement.axis.node] = Value(np.asarray(step))
-                        self.run(statement.body, named, active[(start <= step) & (step < stop)])
-                case Allocate():
-                    self.allocate(self.memory[statement.array])
-                case Barrier():
-                    self.barrier()
+    def begin(self, statement: Statement) -> None:
+        self.line = self.simulation.lines[id(statement)]
+        if isinstance(statement, Barrier):
+            self.barrier()
+        elif isinstance(statement, Allocate):
+            elements = self.memory[statement.array]
+            assert elements.junk is not None
+            owners = self.active if elements.history is None else np.unique(self.active // self.size)
+            elements.junk.reshape(-1, elements.copies)[:, owners] = UNWRITTEN
 
     def own(self, values: NDArray[Any]) -> NDArray[Any]:
         """The active threads' part of a value."""
@@ -132,14 +110,9 @@ class _Batch:
             return np.broadcast_to(values, values.shape[:-1] + self.active.shape)
         return values if len(self.active) == len(self.everyone) else values[..., self.active]
 
-    def decide(self, computed: Value) -> NDArray[Any]:
+    def decide(self, computed: Computed) -> NDArray[Any]:
         self.refuse_junk(computed, "decides what to do")
         return self.own(computed.value)
-
-    def allocate(self, elements: Elements) -> None:
-        assert elements.junk is not None
-        owners = self.active if elements.history is None else np.unique(self.active // self.size)
-        elements.junk.reshape(-1, elements.copies)[:, owners] = UNWRITTEN
 
     def barrier(self) -> None:
         arrived = self.together(self.size, "a barrier", "block")
@@ -154,50 +127,20 @@ class _Batch:
             self.fail(int(is_parted.argmax()), f"reaches {what} that some of its {team} never will")
         return np.asarray(counts > 0)
 
-    def evaluate(self, roots: tuple[Node, ...], named: Known) -> Known:
-        known: Known = {}
-        for node in walk(roots, stop=named.__contains__):
-            known[node] = named.get(node) or self.value_of(node, [known[operand] for operand in node.inputs])
-        return known
-
-    def value_of(self, node: Node, operands: list[Value]) -> Value:
-        op = node.op
-        if not operands:
-            return Value(leaf_value(node, self.simulation.variables))
-        if op is Op.READ:
-            return self.read(node, operands[0])
-        values, marks = [operand.value for operand in operands], [operand.junk for operand in operands]
-        is_clean = all(mark is None for mark in marks)
-        if op in (Op.LANE, Op.PACK, Op.SHUFFLE, Op.MMA):
-            junk = [np.zeros_like(x, np.int64) if mark is None else mark for x, mark in zip(values, marks, strict=True)]
-            return Value(self.across(node, values), None if is_clean else self.across(node, junk, is_junk=True))
-        if node.dtype is INDEX and op in _INDEX_ARITHMETIC:
-            result = np.asarray(_INDEX_ARITHMETIC[op](*values))
-        else:
-            result = apply_elementwise(op, node.dtype, *values)
-        return Value(result, None if is_clean else np.broadcast_to(_junk_of(node, operands), result.shape))
-
-    def across(self, node: Node, operands: list[NDArray[Any]], is_junk: bool = False) -> NDArray[Any]:
-        """An operation that moves values between lanes or threads."""
-        count = len(self.everyone)
-        whole = [np.broadcast_to(x, (*one.shape, count)) for one, x in zip(node.inputs, operands, strict=True)]  # type: ignore[arg-type]
-        if node.op is Op.LANE:
-            return np.asarray(whole[0][node.argument(int)])
-        if node.op is Op.PACK:
-            return np.stack(whole)
-        if node.op is Op.SHUFFLE:
-            return np.concatenate(whole)[list(node.argument(tuple))]
+    def across(self, node: Node, operands: Sequence[NDArray[Any]], is_junk: bool = False) -> NDArray[Any]:
+        if node.op is not Op.MMA:
+            return super().across(node, operands)
         self.together(WARP, "a matrix instruction", "warp")
-        return (warps.spread_junk if is_junk else warps.multiply)(node.argument(Matrix), *whole)
+        return (warps.spread_junk if is_junk else warps.multiply)(node.argument(Matrix), *self.spread(node, operands))
 
-    def read(self, node: Node, address: Value) -> Value:
-        elements, lanes = self.memory[node.argument(Array)], capacity(node.shape)
+    def read(self, node: Node, operands: list[Computed]) -> Computed:
+        elements, address, lanes = self.memory[node.argument(Array)], operands[0], capacity(node.shape)
         numbers, places = self.locate(elements, address, lanes, "read")
         marks = None if elements.junk is None or not (found := elements.junk[places]).any() else found
         if marks is not None:
             self.read_on[self.line] = elements.array
             marks = np.where(marks == UNWRITTEN, with_line(numbers, self.line), marks)
-        return Value(self.for_everyone(elements.values[places]), None if marks is None else self.for_everyone(marks))
+        return Computed(self.for_everyone(elements.values[places]), None if marks is None else self.for_everyone(marks))
 
     def for_everyone(self, values: NDArray[Any]) -> NDArray[Any]:
         if len(self.active) == len(self.everyone):
@@ -219,7 +162,7 @@ class _Batch:
         elements.values[places] = self.own(computed.value)
         elements.junk[places] = 0 if computed.junk is None else self.own(computed.junk)
 
-    def locate(self, elements: Elements, address: Value, lanes: int, verb: str) -> tuple[Numbers, Numbers]:
+    def locate(self, elements: Elements, address: Computed, lanes: int, verb: str) -> tuple[Numbers, Numbers]:
         """Check an access by the active threads, and give its elements' numbers and their places among the copies."""
         array, first = elements.array, self.decide(address)
         if first.min() < 0 or first.max() + lanes > elements.size:
@@ -248,7 +191,7 @@ class _Batch:
         problem = f"{verb}s {array.name}[{element}], which {self.name(other)} {race.verb} on line {line}, {apart}"
         self.fail(race.at % len(self.active), f"{problem}: that is a race", line)
 
-    def refuse_junk(self, computed: Value, use: str) -> None:
+    def refuse_junk(self, computed: Computed, use: str) -> None:
         if computed.junk is not None and (marks := self.own(computed.junk)).any():
             element, line = without_line(marks.max())
             source = f"{self.read_on[line].name}[{element}]" if line in self.read_on else f"element {element}"
@@ -264,15 +207,3 @@ class _Batch:
         source = str(procedure).splitlines()
         quoted = "".join(f"\n{line:5}  {source[line - 1].strip()}" for line in sorted({self.line, *others}))
         raise KernelError(f"in {procedure.name}, on line {self.line}, {self.name(thread)} {problem}.{quoted}")
-
-
-def _junk_of(node: Node, operands: list[Value]) -> Numbers:
-    """Junk spreads, except from an operand that makes no difference."""
-    marks = [np.asarray(0) if operand.junk is None else operand.junk for operand in operands]
-    if node.op is Op.WHERE:
-        return np.asarray(np.maximum(marks[0], np.where(operands[0].value, marks[1], marks[2])))
-    junk = reduce(np.maximum, marks)
-    if node.op in (Op.AND, Op.OR) and node.dtype is BOOL:
-        for operand, mark in zip(operands, marks, strict=True):
-            junk = np.where((mark == 0) & (operand.value != (node.op is Op.AND)), 0, junk)
-    return np.asarray(junk)

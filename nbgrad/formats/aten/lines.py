@@ -1,4 +1,4 @@
-"""Finds the line of the user's program that a graph's node came from, and records operations as if from it."""
+"""Finds the line of the user's program that a graph's node came from."""
 
 from __future__ import annotations
 
@@ -6,22 +6,16 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Sequence
-from types import CodeType, FunctionType
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch.fx import GraphModule, Node
 
-from nbgrad.formats.aten.table import Entry
+from nbgrad.runtime.origin import Origin
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (\S+)$', re.MULTILINE)
 _PYTORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = _PYTORCH, os.path.dirname(__file__) + os.sep, os.path.dirname(os.__file__) + os.sep
-
-Caller = Callable[[Entry, Sequence[Any]], Any]
-_call: Caller = lambda entry, arguments: entry(*arguments)  # noqa: E731  (all of its code is on one line)
-_BODY = next(start for start, _, line in _call.__code__.co_lines() if line)
 
 
 def frame_of(node: Node) -> tuple[str, int, str] | None:
@@ -40,18 +34,12 @@ def credit_the_caller(traced: GraphModule) -> None:
                 node.stack_trace = f'  File "{code.co_filename}", line {line}, in {code.co_name}\n'
 
 
-def _code_at(node: Node) -> CodeType | None:
+def origin_of(node: Node) -> Origin | None:
+    """The user's line that a node came from, and the innermost of the modules that it was in."""
     if (frame := frame_of(node)) is None:
         return None
-    return _call.__code__.replace(co_filename=frame[0], co_firstlineno=frame[1], co_name=frame[2])
-
-
-def caller_at(node: Node) -> Caller:
-    """A function that calls an entry, and whose code claims to be the node's line.
-
-    A recorded value notes the nearest frame outside nbgrad, so reports and tracebacks then show the user's line.
-    """
-    return FunctionType(_code_at(node) or _call.__code__, {})
+    modules = [_plain(path) for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return Origin(*frame[:2], layer=modules[-1] if modules else "")
 
 
 def names_in(traced: GraphModule) -> list[str]:
@@ -69,11 +57,11 @@ def _plain(path: str) -> str:
     return path.removeprefix("self.").removeprefix("fn.")
 
 
-def site_of(node: Node, names: Sequence[str]) -> tuple[Any, ...]:
-    """For a graph's input, the site that a value would have. Its "method" is the noun that reports call it by."""
+def origin_of_input(node: Node, names: Sequence[str]) -> Origin:
+    """Its "method" is the noun that reports call it by."""
     if node.name.startswith("tangents"):
-        return None, _call.__code__.replace(co_name="gradient of a result"), 0
-    if (code := _code_at(node)) is not None:
-        return code, code.replace(co_name="saved activation"), _BODY
+        return Origin(method="gradient of a result")
+    if (origin := origin_of(node)) is not None:
+        return origin._replace(method="saved activation")
     number = getattr(node.meta.get("desc"), "idx", len(names))
-    return None, _call.__code__.replace(co_name=f"tensor {names[number]}" if number < len(names) else "input"), 0
+    return Origin(method=f"tensor {names[number]}" if number < len(names) else "input")

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from nbgrad.compile.ir.dtype import DType
 from nbgrad.devices.cpu.memory import HostBuffer
+from nbgrad.runtime.origin import Origin
 from nbgrad.tensor import Tensor
 from nbgrad.tensor.dtypes import dtype_named
 from nbgrad.tensor.tensor import handle, value_in
@@ -59,14 +60,14 @@ def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
 
 
-def borrow(tensor: torch.Tensor, site: tuple[Any, ...]) -> tuple[Tensor, Layout | None]:
+def borrow(tensor: torch.Tensor, origin: Origin) -> tuple[Tensor, Layout | None]:
     """A tensor's elements in the order that they are stored, each once. They are copied only if there are gaps."""
     layout, tensor = None, tensor.resolve_neg()  # a view may have a sign that is not in its memory
     if not tensor.is_contiguous():
         layout = memory_order(tensor.stride()), tuple(tensor.shape)
         shape = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
         tensor = tensor.as_strided(shape, tensor.stride()).permute(layout[0]).contiguous()
-    return handle(stored_at(site, Borrowed(tensor), DTYPES[tensor.dtype], tuple(tensor.shape), "CPU")), layout
+    return handle(stored_at(origin, Borrowed(tensor), DTYPES[tensor.dtype], tuple(tensor.shape), "CPU")), layout
 
 
 def restore(stored: Tensor, layout: Layout | None) -> Tensor:

@@ -11,15 +11,17 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from nbgrad.compile.ir.order import in_order
-from nbgrad.devices import settings
+from nbgrad.compile.ir.node import in_order
 from nbgrad.formats.aten.creation import RANDOM, Dice
-from nbgrad.formats.aten.lines import caller_at, site_of
+from nbgrad.formats.aten.lines import origin_of, origin_of_input
 from nbgrad.formats.aten.memory import DTYPES, Layout, borrow, hand_over, restore
 from nbgrad.formats.aten.nodes import ASSERTIONS, arguments_of, base_of, is_plain_python, name_of, order_of, viewed_by
 from nbgrad.formats.aten.table import OPERATORS
-from nbgrad.tensor import Tensor, jit
-from nbgrad.tensor.mode import mode
+from nbgrad.runtime import settings
+from nbgrad.runtime.origin import Origin
+from nbgrad.tensor import Tensor
+from nbgrad.tensor.mode import mode, setting
+from nbgrad.transforms.jit import jit
 
 
 class _Layouts:
@@ -55,7 +57,7 @@ class Routine:
         self.steps = [node for node in nodes if node in needed and node.op != "placeholder"]
         self.read = [node for node in self.inputs if node in needed]
         self.is_random = any(name_of(node) in RANDOM for node in self.steps)
-        self.sites = [*[site_of(node, names) for node in self.read], (None, None, 0)]  # the last is the key's
+        self.origins = [*[origin_of_input(node, names) for node in self.read], Origin()]  # the last is the key's
         self.launch = jit(self._record)
 
     def __call__(self, *arguments: Any) -> list[Any]:
@@ -74,8 +76,8 @@ class Routine:
             )
         if self.is_random:
             given.append(torch.randint(-(2**63), 2**63 - 1, (), device="cpu"))
-        pairs = zip(given, self.sites, strict=False)
-        borrowed = [borrow(x, site) if isinstance(x, torch.Tensor) else (x, None) for x, site in pairs]
+        pairs = zip(given, self.origins, strict=False)
+        borrowed = [borrow(x, origin) if isinstance(x, torch.Tensor) else (x, None) for x, origin in pairs]
         layouts = tuple([layout for _, layout in borrowed])
         now = settings.current()
         # The tensors stay in PyTorch's memory, whichever device computes with them.
@@ -88,14 +90,18 @@ class Routine:
 
     def _record(self, layouts: _Layouts, *stored: Any) -> list[Any]:
         dice, values = Dice(stored[-1]) if self.is_random else None, {}
-        for node, *borrowed in zip(self.read, stored, layouts.each, strict=False):
-            values[node] = caller_at(next(iter(node.users)))(restore, borrowed)
-        for node in self.steps:
-            values[node] = caller_at(node)(self._value_of, (node, values, dice))
-        return [
-            values[node] if order is None else caller_at(node)(Tensor.permute, (values[node], order))
-            for node, order in zip(self.computed, self.orders, strict=True)
-        ]
+        results = []
+        with setting(imported_from=None):
+            for node, tensor, layout in zip(self.read, stored, layouts.each, strict=False):
+                mode.imported_from = origin_of(next(iter(node.users)))
+                values[node] = restore(tensor, layout)
+            for node in self.steps:
+                mode.imported_from = origin_of(node)
+                values[node] = self._value_of(node, values, dice)
+            for node, order in zip(self.computed, self.orders, strict=True):
+                mode.imported_from = origin_of(node)
+                results.append(values[node] if order is None else values[node].permute(order))
+        return results
 
     def _value_of(self, node: Node, values: dict[Node, Any], dice: Dice | None) -> Any:
         if node.op == "get_attr":

@@ -9,19 +9,19 @@ from nbgrad.compile.ir.custom import Custom
 from nbgrad.compile.ir.dtype import DType
 from nbgrad.compile.ir.node import Node, Scalar
 from nbgrad.compile.ir.size import aligned, capacity
-from nbgrad.compile.memory import Place, nbytes_of, plan_memory
+from nbgrad.compile.memory import Place, nbytes_of
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.render.c import C
 from nbgrad.compile.render.c_values import stored_as
 from nbgrad.compile.schedule import Call, CompiledKernel
 from nbgrad.compile.target import TARGETS, Options
-from nbgrad.devices import settings
 from nbgrad.formats.c.data import comment, definition, identifier
 from nbgrad.formats.c.maths import without_libm
 from nbgrad.formats.c.tracing import Port, Traced
+from nbgrad.runtime import settings
 from nbgrad.tensor.generator import generator
 from nbgrad.tensor.host import download
-from nbgrad.tensor.jit.trace import Drawn
+from nbgrad.transforms.jit.trace import Drawn
 
 _TARGET = replace(TARGETS["c"], cores=1)
 _BAD_INDEX, _BAD_VARIABLE, _NO_MEMORY = 1, 2, 3
@@ -87,7 +87,7 @@ class Program:
         """A result is computed where the caller wants it. All else that is new goes in one block, of `nbytes`."""
         self.buffers = [*self.arguments, *(f"{name}.values" for name in self.held)]
         self.homes = [self.schedule.homes[position] for position in self.traced.graph.outputs]
-        self.plan = plan_memory(self.schedule, len(self.buffers), self.homes, frozenset(self.traced.written))
+        self.plan = self.schedule.plan_memory(self.homes, frozenset(self.traced.written), len(self.buffers))
         pairs = zip(self.homes, self.results, strict=False)
         wanted = {self.plan.places[home].buffer: name for home, name in pairs}
         self.nbytes = 0

@@ -9,21 +9,20 @@ from typing import Any, NamedTuple
 
 from nbgrad.compile.ir.dtype import DType, Number
 from nbgrad.compile.ir.graph import Graph
-from nbgrad.compile.ir.node import Node, Scalar
+from nbgrad.compile.ir.node import Node, Scalar, in_order
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.order import in_order
 from nbgrad.compile.ir.size import Shape, Symbolic
 from nbgrad.tensor import Tensor
-from nbgrad.tensor.containers import Nest, flatten, unflatten
-from nbgrad.tensor.guards import Watcher
-from nbgrad.tensor.jit.signature import signature
-from nbgrad.tensor.jit.trace import Source, Trace
 from nbgrad.tensor.mode import mode
 from nbgrad.tensor.realize import realize
 from nbgrad.tensor.structure import build, describe, unbind
 from nbgrad.tensor.symbolic import variables_of
 from nbgrad.tensor.tensor import value_in
 from nbgrad.tensor.value import Value
+from nbgrad.transforms.containers import Nest, flatten, unflatten
+from nbgrad.transforms.guards import Watcher
+from nbgrad.transforms.jit.signature import signature
+from nbgrad.transforms.jit.trace import Source, Trace
 
 
 class Port(NamedTuple):

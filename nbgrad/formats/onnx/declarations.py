@@ -10,9 +10,9 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from nbgrad.compile.ir.dtype import DType
-from nbgrad.devices import settings
 from nbgrad.formats.onnx.element_types import DTYPES, describe_type
 from nbgrad.formats.onnx.known import constant
+from nbgrad.runtime import settings
 from nbgrad.tensor import Tensor
 from nbgrad.tensor.dtypes import CATEGORY, to_dtype
 from nbgrad.tensor.mode import mode

@@ -12,8 +12,9 @@ import numpy as np
 
 from nbgrad.formats.onnx.declarations import Declaration
 from nbgrad.formats.onnx.known import constant
-from nbgrad.formats.onnx.listing import Place
+from nbgrad.runtime.origin import Origin
 from nbgrad.tensor import Tensor
+from nbgrad.tensor.mode import mode
 
 #: What passes between nodes: a tensor, a sequence of them, or an optional that is empty.
 Datum = Tensor | list[Tensor] | None
@@ -43,7 +44,7 @@ class Node:
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
     operator: Callable[[list[Datum], dict[str, Any]], Sequence[Datum]]
-    place: Place
+    origin: Origin | None  # None inside the definition of another node
 
     @property
     def reads(self) -> list[str]:
@@ -52,10 +53,9 @@ class Node:
         return [*filter(None, self.inputs), *[name for graph in subgraphs for name in graph.captured]]
 
     def run(self, scope: Scope) -> dict[str, Datum]:
-        return self.place(self._run, scope)  # type: ignore[no-any-return]
-
-    def _run(self, scope: Scope) -> dict[str, Datum]:
+        outer = mode.imported_from
         try:
+            mode.imported_from = self.origin or outer
             attributes = {name: _bound(attribute, scope) for name, attribute in self.attributes.items()}
             results = self.operator([scope[name] if name else None for name in self.inputs], attributes)
             if len(results) < len(self.outputs):
@@ -63,6 +63,8 @@ class Node:
         except Exception as error:
             error.args = (f"{self.title}: {error}",)
             raise
+        finally:
+            mode.imported_from = outer
         return {name: result for name, result in zip(self.outputs, results, strict=False) if name}
 
 

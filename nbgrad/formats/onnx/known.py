@@ -13,8 +13,8 @@ from weakref import WeakKeyDictionary
 from numpy.typing import NDArray
 
 from nbgrad.compile.interpret.graph import run_graph
+from nbgrad.compile.ir.node import in_order
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.order import in_order
 from nbgrad.tensor import Tensor
 from nbgrad.tensor.dtypes import to_dtype
 from nbgrad.tensor.mode import mode

@@ -1,24 +1,14 @@
-"""A model as lines of text, one a node, which reports and tracebacks show as they do lines of Python.
-
-A tensor operation belongs to the nearest frame outside nbgrad. Each node runs beneath a frame that says it is at that
-node's line of the listing, so nothing else needs to know about nodes.
-"""
+"""A model as lines of text, one a node, which reports show as they do lines of Python."""
 
 from __future__ import annotations
 
 import hashlib
 import linecache
-from collections.abc import Callable, Sequence
-from types import FunctionType
-from typing import Any
+from collections.abc import Sequence
 
 from onnx import NodeProto
 
-#: `place(function, *arguments)` calls the function.
-Place = Callable[..., Any]
-
-# On one line, so that all of its code has the line number that it is given.
-here: Place = lambda function, *arguments: function(*arguments)  # noqa: E731
+from nbgrad.runtime.origin import Origin
 
 
 def title(node: NodeProto) -> str:
@@ -45,6 +35,5 @@ class Listing:
         self._filename = f"<{folder}>/{_printable(name).removesuffix('.onnx')}.onnx"
         linecache.cache[self._filename] = len(self.text), None, self.text.splitlines(keepends=True), self._filename
 
-    def place(self, number: int, operator: str) -> Place:
-        code = here.__code__.replace(co_filename=self._filename, co_firstlineno=number, co_name=operator)
-        return FunctionType(code, {})
+    def origin(self, number: int, node: NodeProto) -> Origin:
+        return Origin(self._filename, number, layer=_printable(node.name))

@@ -20,7 +20,7 @@ from nbgrad.formats.onnx.element_types import DTYPES, ELEMENT_TYPES, describe_ty
 from nbgrad.formats.onnx.files import ModelFile, all_nodes
 from nbgrad.formats.onnx.graph import Datum, Graph, Node
 from nbgrad.formats.onnx.known import constant
-from nbgrad.formats.onnx.listing import Listing, here, title
+from nbgrad.formats.onnx.listing import Listing, title
 from nbgrad.formats.onnx.operators import NEWEST_OPSET, Operator, find_operator
 from nbgrad.tensor import Tensor
 
@@ -104,8 +104,8 @@ class Loader:
             run, attributes = partial(self._run_definition, _detached(proto), schema, opset), {}
         else:
             self.unknown.add(f"{name} (in opset {opset})" if find_operator(name, NEWEST_OPSET) else name)
-        place = self.listing.place(number, name) if self.listing and run else here
-        return Node(label, tuple(proto.input), tuple(proto.output), attributes, run, place)
+        origin = self.listing.origin(number, proto) if self.listing and run else None
+        return Node(label, tuple(proto.input), tuple(proto.output), attributes, run, origin)
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         match attribute.type:

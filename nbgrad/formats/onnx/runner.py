@@ -9,7 +9,6 @@ from typing import Any
 import onnx
 from onnx import GraphProto, TensorProto
 
-from nbgrad.devices.settings import Context
 from nbgrad.formats.onnx.comparison import Comparison, compare
 from nbgrad.formats.onnx.declarations import Declaration, checked_inputs, declaration
 from nbgrad.formats.onnx.element_types import DTYPES
@@ -18,6 +17,7 @@ from nbgrad.formats.onnx.graph import Datum, Graph
 from nbgrad.formats.onnx.listing import Listing
 from nbgrad.formats.onnx.loading import Loader, opsets_in
 from nbgrad.formats.onnx.operators import NEWEST_OPSET, find_operator
+from nbgrad.runtime.settings import Context
 from nbgrad.tensor import Tensor
 from nbgrad.tensor.tensor import device_name
 

@@ -8,7 +8,6 @@ from nbgrad.tensor.ops.autograd import Autograd
 from nbgrad.tensor.ops.conversion import Conversion
 from nbgrad.tensor.ops.convolution import Convolution
 from nbgrad.tensor.ops.creation import Creation
-from nbgrad.tensor.ops.custom import CustomKernels
 from nbgrad.tensor.ops.display import Display
 from nbgrad.tensor.ops.einsum import Einsum
 from nbgrad.tensor.ops.exchange import Exchange
@@ -46,7 +45,6 @@ class Families(
     Exchange,
     Convolution,
     Creation,
-    CustomKernels,
     Display,
     Einsum,
     Hashing,

@@ -8,7 +8,7 @@ from weakref import ref
 
 from nbgrad.tensor import primitives
 from nbgrad.tensor.atomic import atomically
-from nbgrad.tensor.gradient import Vertex, along_history, along_values
+from nbgrad.tensor.autograd.backward import Vertex, along_history, along_values
 from nbgrad.tensor.history import History
 from nbgrad.tensor.mode import Tracking, mode
 from nbgrad.tensor.realize import shared

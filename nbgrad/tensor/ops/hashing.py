@@ -14,7 +14,8 @@ from collections.abc import Iterator, Sequence
 
 from nbgrad.compile.ir.dtype import INT32, UINT8, UINT64
 from nbgrad.tensor import primitives
-from nbgrad.tensor.jit import jit
+from nbgrad.tensor.mode import mode
+from nbgrad.tensor.repetition import repeated
 from nbgrad.tensor.tensor import Tensor, family
 
 #: The bytes absorbed at a time, and the bits that end a message, with the first bit of the padding.
@@ -124,7 +125,10 @@ class Hashing:
         def absorb(state: Tensor, blocks: Tensor, number: Tensor) -> Tensor:
             return permute((state ^ primitives.gather(blocks, [number])).contiguous())
 
-        step = jit(absorb) if len(blocks) > _LAZY_BLOCKS else absorb
-        for number in range(len(blocks)):
-            state = step(state, blocks, Tensor(number, self.device))
+        if len(blocks) > _LAZY_BLOCKS and mode.trace is None and mode.mapping is None:
+            blocks.realize()
+            state = repeated(lambda state, number: absorb(state, blocks, number), state, len(blocks))
+        else:
+            for number in range(len(blocks)):
+                state = absorb(state, blocks, Tensor(number, self.device))
         return state.T.bitcast(UINT8)[:, :size].reshape(*batch, size).clone()

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from nbgrad.tensor import primitives
-from nbgrad.tensor.kernels.elementwise import Traced
 from nbgrad.tensor.promotion import OperandLike
 from nbgrad.tensor.symbolic import Bound, from_size, to_size
 from nbgrad.tensor.tensor import Tensor, family
@@ -22,9 +21,20 @@ def is_basic(item: object) -> bool:
     )
 
 
-def _first_traced(items: Sequence[Any]) -> Traced | None:
-    """A range of a formula, say, which then does the indexing itself."""
-    return next((item for item in items if isinstance(item, Traced)), None)
+class Indexer:
+    """An index that does the indexing itself, as a range of a formula in `nbgrad.lang` does."""
+
+    def read_from(self, tensor: Tensor, items: Sequence[Any]) -> Tensor:
+        """`tensor[items]`, where this is one of the items."""
+        raise NotImplementedError
+
+    def write_to(self, tensor: Tensor, items: Sequence[Any], value: Any) -> None:
+        """`tensor[items] = value`, where this is one of the items, or the value."""
+        raise NotImplementedError
+
+
+def _first_traced(items: Sequence[Any]) -> Indexer | None:
+    return next((item for item in items if isinstance(item, Indexer)), None)
 
 
 def _span(item: slice, size: int) -> tuple[int, int, int]:

@@ -9,7 +9,7 @@ from nbgrad.compile.ir.combiner import MAXIMUM, MINIMUM, PRODUCT, SUM
 from nbgrad.compile.ir.dtype import FLOAT32
 from nbgrad.compile.ir.size import largest
 from nbgrad.tensor.arguments import to_axis
-from nbgrad.tensor.derivatives import reaches, shift
+from nbgrad.tensor.autograd.vjp import reaches, shift
 from nbgrad.tensor.dtypes import DTypeLike, total_dtype
 from nbgrad.tensor.ops.reductions import summing_dtype
 from nbgrad.tensor.primitives import pad, scan, strided, with_gradient

@@ -5,8 +5,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from nbgrad.compile.ir.node import in_order
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.order import in_order
 from nbgrad.devices.registry import usable_group
 from nbgrad.tensor import primitives
 from nbgrad.tensor.arguments import to_axis

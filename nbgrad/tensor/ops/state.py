@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.schedule import Schedule
-from nbgrad.devices.settings import Context
+from nbgrad.runtime.settings import Context
 from nbgrad.tensor import primitives
 from nbgrad.tensor.mode import Tracking, mode
 from nbgrad.tensor.promotion import OperandLike, to_tensor
-from nbgrad.tensor.realize import program_for, realize, shared
+from nbgrad.tensor.realize import executable_for, realize, shared
 from nbgrad.tensor.tensor import Tensor, family, value_in
 from nbgrad.tensor.value import Value
 from nbgrad.tensor.views import leave_unseen_base, separate, write
@@ -50,7 +50,10 @@ class State:
         >>> len((x @ x + 1).relu().schedule().calls)
         1
         """
-        return program_for(_to_compute((self, *lst))).schedule
+        schedule = executable_for(_to_compute((self, *lst))).schedule
+        for call in schedule.distinct_calls:
+            _ = call.kernel  # so that opts that do not apply are refused here
+        return schedule
 
     def kernelize(self: Tensor, *lst: Tensor) -> Tensor:
         """Make this tensor, and any others, the result of a kernel, wherever they are used. Nothing is run.

@@ -10,8 +10,8 @@ from nbgrad.compile.opts.axes import IllegalOpt
 from nbgrad.compile.opts.text import Opt, parse_opts, show_opts
 from nbgrad.compile.pipeline import compile_kernel
 from nbgrad.compile.target import TARGETS, Gpu, Options
-from nbgrad.devices.program import Program
 from nbgrad.devices.simulator.device import SIMULATED, SimulatorDevice
+from nbgrad.runtime.executable import Executable
 from tests.compile.kernels import random_opt
 from tests.compile.running import Expected, run
 
@@ -32,9 +32,9 @@ class Simulator(SimulatorDevice):
 def simulated(case, target=SIMULATED, opts=None, **options):
     """`opts` are for the last kernel."""
     if opts is not None:
-        plain = Program(case.graph, Simulator(target), Options(optimise=False), 1)
+        plain = Executable(case.graph, Simulator(target), Options(optimise=False), 1)
         options["opts"] = ((len(plain.schedule.calls) - 1, opts),)
-    return Program(case.graph, Simulator(target), Options(**options), 1)
+    return Executable(case.graph, Simulator(target), Options(**options), 1)
 
 
 def check(case, target=SIMULATED, opts=None):

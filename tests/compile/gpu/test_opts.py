@@ -11,7 +11,7 @@ from nbgrad.compile.opts.legal import legal_opts
 from nbgrad.compile.opts.text import show_opts
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.target import TARGETS, Options
-from nbgrad.devices.search import attempts
+from nbgrad.runtime.search import attempts
 from tests.compile import graphs as g
 from tests.compile.gpu.simulated import GPUS, Simulator, check, random_gpu_opts, simulated
 from tests.compile.kernels import case_of, formula_of

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from nbgrad.compile.interpret.errors import distance
-from nbgrad.compile.interpret.levels import levels_of, run_level
 from nbgrad.compile.interpret.sampling import Sampler
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.opts.text import show_opts
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.target import CPU_TARGETS, Options
+from nbgrad.report.bisection import levels_of, run_level
 from tests.compile.kernels import KINDS, case_of, formula_of, random_opts
 from tests.compile.random_graphs import random_case
 from tests.compile.running import Expected, seeds

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nbgrad.compile.interpret.levels import run_level
 from nbgrad.compile.ir.dtype import FLOAT32, INT32
 from nbgrad.compile.ir.graph import InvalidProgram
 from nbgrad.compile.ir.kernel import STATUS, Array, Kernel, Loop, Memory, Mode, Stage, Write
 from nbgrad.compile.ir.loops import Allocate, For, If, Let, Procedure, Section, Store
 from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, constant
 from nbgrad.compile.ir.op import Op
+from nbgrad.report.bisection import run_level
 
 a, out = Array("a", FLOAT32, (4,), Memory.INPUT), Array("out", FLOAT32, (4,), Memory.OUTPUT)
 scratch, axis = Array("scratch", FLOAT32, (4,), Memory.SCRATCH), Axis("i", 4)

@@ -9,7 +9,7 @@ from nbgrad.compile.opts.text import show_opts
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.render.machine import assembly
 from nbgrad.compile.target import TARGETS, Options
-from nbgrad.devices.settings import OptsContext
+from nbgrad.runtime.settings import Context
 
 
 def kernel_for(result, target, opts=()):
@@ -25,7 +25,7 @@ def zeros(*shape):
 @pytest.mark.parametrize("width", [64, 67])
 def test_streamed_values_are_the_same_at_any_alignment(dtype, width):
     values = np.random.default_rng(0).integers(0, 3, (23, width)).astype(dtype)
-    with OptsContext(((0, "vectorize(j, 16) bind(i, cores) stream(out)"),)), capture() as report:
+    with Context(OPTS="vectorize(j, 16) bind(i, cores) stream(out)"), capture() as report:
         flipped = Tensor(values).flip(0).numpy()
     np.testing.assert_array_equal(flipped, values[::-1])
     assert "out is written past the caches" in report.kernels[0].loops

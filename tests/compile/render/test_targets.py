@@ -22,13 +22,13 @@ from tests.sampler import layers, same_on, sample, sampler
 class Elsewhere(CpuDevice):
     """Runs a script's kernels one at a time, by some other means than LLVM's JIT."""
 
-    folder = None
+    folder = toolchain = None
 
     def __init__(self):
         pass  # its class has the name
 
     def build(self, kernel):
-        return False
+        return kernel
 
     def load(self, script, threads):
         return _Job(self, script)
@@ -52,7 +52,7 @@ class _Job:
             if isinstance(command, Copy):
                 self.at(command.destination)[: command.nbytes] = self.at(command.source)[: command.nbytes]
                 continue
-            kernel, status = command.kernel, np.zeros(8, np.uint8)
+            kernel, status = command.kernel.code, np.zeros(8, np.uint8)
             arrays = [self.at(at)[: one.nbytes] for at, one in zip(command.places, kernel.loops.arrays, strict=False)]
             self.device.execute(kernel, [*arrays, status], [self.scalars[at] for at in command.scalars])
             assert not status.any()

@@ -8,15 +8,15 @@ from nbgrad.compile.ir.combiner import ARGMAX, MAXIMUM
 from nbgrad.compile.ir.dtype import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT8, INT32
 from nbgrad.compile.ir.graph import Allowed
 from nbgrad.compile.ir.kernel import Array, Memory
+from nbgrad.compile.ir.log import tracing
 from nbgrad.compile.ir.node import TRUE, Axis, Node, Scalar, constant
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rewrite import Rewriter
+from nbgrad.compile.ir.rewrite import Rewriter
 from nbgrad.compile.rules.algebra import contraction, simplify
 from nbgrad.compile.rules.elements import element, elements
 from nbgrad.compile.rules.numerics import numeric_passes
 from nbgrad.compile.rules.tensors import tensors
 from nbgrad.compile.target import TARGETS
-from nbgrad.compile.trace import tracing
 from tests.compile import graphs as g
 
 
@@ -112,7 +112,7 @@ ELEMENTS = [
     ("element_of_reduce", element(g.reduce(a, 1), (j,)), "sum(k, a[j, k])"),
     ("element_of_reduce", element(g.reduce(a, 1, by=ARGMAX), (j,)), "argmax(k, a[j, k], int32(k))[1]"),
 ]
-_, ARITHMETIC, GUARDS, FUNCTIONS, _ = (rules for _, rules in numeric_passes(TARGETS["avx2"]))
+_, ARITHMETIC, GUARDS, FUNCTIONS, _ = numeric_passes(TARGETS["avx2"])
 LOWERING = [
     (contraction, "fuse_multiply_add", z + x * y, "fma(x, y, z)"),
     (ARITHMETIC, "add_booleans", p + q, "p | q"),
@@ -141,7 +141,7 @@ def test_every_rule_that_simplifies_has_a_line():
 
 
 def test_every_rule_states_its_equation():
-    for rules in (tensors, elements, contraction, *(rules for _, rules in numeric_passes(TARGETS["avx2"]))):
+    for rules in (tensors, elements, contraction, *numeric_passes(TARGETS["avx2"])):
         assert [name for name, equation in rules.equations.items() if "→" not in equation] == []
 
 

@@ -1,9 +1,9 @@
 import pytest
 
+from nbgrad.compile.ir.log import tracing
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.rules.switches import NeededRule, optional_rules
 from nbgrad.compile.target import TARGETS, Options
-from nbgrad.compile.trace import tracing
 from tests.compile import graphs as g
 from tests.compile.kernels import case_of
 from tests.compile.random_graphs import random_case

@@ -10,7 +10,7 @@ import pytest
 
 from nbgrad import Context, Device, GlobalCounters, Tensor
 from nbgrad.devices.cpu import memory
-from nbgrad.devices.limits import measured_limits
+from nbgrad.report.roofline import measured_limits
 from tests.oracle import sample
 
 

@@ -86,7 +86,7 @@ class KernelNode(ctypes.Structure):
 
 
 folder = tempfile.TemporaryDirectory()
-calls, contexts, stream, sources = Counter(), [], [], []
+calls, contexts, stream, sources = Counter(), [], [], {}
 handles, blocks, callbacks = {}, {}, {}
 _numbers = itertools.count(1)
 
@@ -192,10 +192,16 @@ _copy("cuMemcpyDtoHAsync", False, True)
 _copy("cuMemcpyDtoDAsync", True, True)
 
 
+def _starts_with(address, data):
+    """It stops at the first difference, which is before the end of whatever is there."""
+    return all(
+        ctypes.string_at(address + at, 64)[: len(data) - at] == data[at : at + 64] for at in range(0, len(data), 64)
+    )
+
+
 @entry(POINTER(c_void_p), c_void_p)
 def cuModuleLoadData(result, image):
-    cubin, source = sources.pop()
-    assert ctypes.string_at(image, len(cubin)) == cubin
+    source = next(text for cubin, text in sources.items() if _starts_with(image, cubin))
     source = re.sub(r'asm\("cvt.f32.f16.*', "x = as_half(bits);", source)
     source = re.sub(r'asm\("cvt.rn.f16.*', "bits = half_bits(x);", source)
     functions = re.findall(r"__launch_bounds__\((\d+)\)\n(\w+)\(([^)]*)\)", source)
@@ -286,7 +292,7 @@ for _name in ("cuModuleUnload", "cuGraphDestroy", "cuGraphExecDestroy", "cuEvent
 
 def _remembering(source, target, compile_cuda=nvrtc.compile_cuda):
     compiled = compile_cuda(source, target)
-    sources.append((compiled.cubin, source))
+    sources[compiled.cubin] = source
     return compiled
 
 

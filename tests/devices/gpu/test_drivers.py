@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from nbgrad import Context, Device, Tensor, Variable, capture, dtypes, jit, nn
-from nbgrad.compile.render.source import Source
+from nbgrad.compile.binary import Source
 from nbgrad.devices.device import Unavailable
 from nbgrad.devices.gpu.probe import has_nvidia_driver
 from nbgrad.devices.registry import default_name
@@ -109,7 +109,7 @@ def test_refusals_name_the_cause_and_the_cure(device):
     with pytest.raises(Unavailable, match=f"there is no {device.name}:99.*%devices"):
         Tensor([1]).to(f"{device.name}:99")
     with pytest.raises(RuntimeError, match=r"could not build a kernel.*NOOPT"), device:
-        device.compile(Source("nonsense", ("f",), 0))
+        device.functions(Source("nonsense", ("f",), 0), b"")
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

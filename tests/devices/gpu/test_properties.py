@@ -7,7 +7,7 @@ import pytest
 from nbgrad import Device
 from nbgrad.compile.opts.text import show_opts
 from nbgrad.compile.target import Options
-from nbgrad.devices.program import Program
+from nbgrad.runtime.executable import Executable
 from tests.compile.gpu.simulated import random_gpu_opts
 from tests.compile.kernels import KINDS, case_of, formula_of
 from tests.compile.random_graphs import random_case
@@ -23,9 +23,9 @@ def check(case, device, opts=None):
     """`opts` are for the last kernel."""
     options = Options()
     if opts is not None:
-        plain = Program(case.graph, device, Options(optimise=False), 1)
+        plain = Executable(case.graph, device, Options(optimise=False), 1)
         options = Options(opts=((len(plain.schedule.calls) - 1, opts),))
-    program = Program(case.graph, device, options, 1)
+    program = Executable(case.graph, device, options, 1)
     said = [show_opts(call.kernel.opts) for call in program.schedule.calls]
     Expected(case).check(outputs(program, case, donate=True), f"{device.name}: {said}")
 

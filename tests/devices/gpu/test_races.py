@@ -15,15 +15,15 @@ _RANDOM_OPTS = """
 import random
 from nbgrad import Device
 from nbgrad.compile.target import Options
-from nbgrad.devices.program import Program
+from nbgrad.runtime.executable import Executable
 from tests.compile import kernels, running
 from tests.compile.gpu.simulated import random_gpu_opts
 device = Device["CL"]
 for seed in running.seeds(8):
     case = kernels.case_of(("matmul", "convolution", "softmax", "attention")[seed % 4], (13, 19, 7), seed)
-    last = len(Program(case.graph, device, Options(optimise=False), 1).schedule.calls) - 1
+    last = len(Executable(case.graph, device, Options(optimise=False), 1).schedule.calls) - 1
     opts = random_gpu_opts(kernels.formula_of(case), device.target, random.Random(seed), 6)
-    program = Program(case.graph, device, Options(opts=((last, opts),)), 1)
+    program = Executable(case.graph, device, Options(opts=((last, opts),)), 1)
     device.buffers = []  # Oclgrind watches the edges itself
     running.Expected(case).check(running.run(program, case), opts)
 """

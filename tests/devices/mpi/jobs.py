@@ -12,9 +12,9 @@ import pytest
 
 import nbgrad
 from nbgrad import Tensor, nn
-from nbgrad.devices.report.events import events
-from nbgrad.devices.report.report import Record
 from nbgrad.devices.sharding import ranks
+from nbgrad.report.events import events
+from nbgrad.report.report import record_of
 from tests.tensor.sharding.programs import check
 from tests.tensor.sharding.training import TENSOR_PARALLEL, Training
 
@@ -84,7 +84,7 @@ def clocks(world, folder):
     with nbgrad.capture() as report:
         x.exp().sum().realize()
     report.repeat()
-    (folder / f"events{world.rank}.json").write_text(json.dumps(events(Record(report))))
+    (folder / f"events{world.rank}.json").write_text(json.dumps(events(record_of(report))))
 
 
 def fail(world, folder, how):

@@ -10,14 +10,15 @@ import nbgrad
 from nbgrad import Tensor
 from nbgrad.compile.ir.kernel import Mode
 from nbgrad.compile.ir.loops import Barrier, For, If, Store, statements_in, with_inner
-from nbgrad.devices.settings import OptsContext
 from nbgrad.devices.simulator.threads import KernelError
-from nbgrad.views.text import as_text
-from nbgrad.views.threads import threads_fold
+from nbgrad.report.views.text import as_text
+from nbgrad.report.views.threads import threads_fold
+from nbgrad.runtime.launch import run as run_launch
+from nbgrad.runtime.settings import Context
 from tests.compile.gpu.simulated import simulated
 from tests.compile.gpu.test_opts import attention, product
 from tests.compile.kernels import case_of
-from tests.compile.running import filled, run
+from tests.compile.running import filled, run, with_last_kernel
 
 
 def broken(case, change, opts=None):
@@ -27,10 +28,8 @@ def broken(case, change, opts=None):
         return tuple(new for old in body for new in change(with_inner(old, changed)))
 
     program = simulated(case, opts=opts)
-    *others, call = program.schedule.calls
-    kernel = replace(call.kernel, lowered=call.kernel.lowered.with_bodies(changed))
-    program.schedule = replace(program.schedule, calls=(*others, replace(call, kernel=kernel)))
-    return program
+    kernel = program.schedule.calls[-1].kernel
+    return with_last_kernel(program, replace(kernel, lowered=kernel.lowered.with_bodies(changed)))
 
 
 def failure(case, change, opts=None):
@@ -124,7 +123,7 @@ def test_an_input_is_whole_after_a_failure_in_place():
     launch = program.plan(frozenset(), frozenset(range(len(inputs)))).prepare(inputs, case.scalars)
     assert launch.plan.script.first_overwrite is not None
     with pytest.raises(KernelError):
-        launch.run(lambda: ())
+        run_launch(launch, len, tuple)
     assert not launch.committed
     for buffer, values in zip(inputs, case.inputs, strict=True):
         np.testing.assert_array_equal(buffer.read(values.dtype, values.shape), values)
@@ -136,7 +135,7 @@ def test_an_index_out_of_range_raises():
 
 
 def launched(result, opts=None):
-    with OptsContext(() if opts is None else ((0, opts),)), nbgrad.capture() as report:
+    with Context(OPTS={} if opts is None else {0: opts}), nbgrad.capture() as report:
         result.realize()
     return report.kernels[0]
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from nbgrad import GlobalCounters, Tensor, Variable, vmap
+from nbgrad.compile.ir.node import in_order
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.order import in_order
 from nbgrad.compile.ir.size import product
 from nbgrad.tensor.tensor import value_in
 from tests.oracle import assert_close, compare, compare_errors, sample

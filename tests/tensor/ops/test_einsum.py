@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from nbgrad import Tensor, Variable
-from nbgrad.compile.ir.order import in_order
+from nbgrad.compile.ir.node import in_order
 from nbgrad.compile.ir.size import product
 from nbgrad.tensor.tensor import value_in
 from tests.oracle import SPECIAL, assert_close, compare, compare_errors, sample

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from nbgrad import Tensor, Variable, dtypes
+from nbgrad.compile.ir.node import in_order
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.order import in_order
 from nbgrad.tensor.tensor import value_in
 from tests.oracle import SPECIAL, assert_close, compare, compare_errors, sample
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nbgrad import Tensor, capture, nn
-from nbgrad.devices.report.report import Record
+from nbgrad.report.report import record_of
 from tests.tensor.sharding.training import TENSOR_PARALLEL, Training, assert_same_state
 
 TWO, THREE = ("CPU:0", "CPU:1"), ("CPU:0", "CPU:1", "CPU:2")
@@ -31,7 +31,7 @@ def schedule_of_a_step(training):
     training.run(1)
     with capture() as report:
         training.run(1)
-    (run,) = Record(report).runs
+    (run,) = record_of(report).runs
     return run
 
 
@@ -60,7 +60,7 @@ def test_split_weights_with_a_split_batch_keep_adams_state_split():
         with capture() as report:
             layer(x).square().mean().backward()
             optimizer.step()
-        return layer, optimizer, Record(report).runs[-1].schedule
+        return layer, optimizer, record_of(report).runs[-1].schedule
 
     (layer, optimizer, schedule), (expected, *_) = train(TWO), train(None)
     assert {one.collective.name for one in schedule.exchanges} == {"all_gather", "reduce_scatter"}

@@ -8,10 +8,10 @@ from nbgrad.compile.ir.grid import padded, shared_bytes
 from nbgrad.compile.ir.kernel import Mode, Stage
 from nbgrad.compile.ir.linear import linear_form
 from nbgrad.compile.ir.node import ZERO, Axis, Node, constant
+from nbgrad.compile.ir.rewrite import Substitution
 from nbgrad.compile.opts.axes import bare_name
 from nbgrad.compile.recipes.draft import Draft, even_size, pieces, points
 from nbgrad.compile.recipes.strides import address_of, stride
-from nbgrad.compile.rewrite import Substitution
 from nbgrad.compile.rules.algebra import simplify
 from nbgrad.compile.target import Gpu
 

@@ -12,9 +12,10 @@ sums to be done in the order written.
 from __future__ import annotations
 
 from functools import cache
+from typing import NamedTuple
 
 from nbgrad.compile.ir.dtype import FLOAT64
-from nbgrad.compile.rewrite import Rules
+from nbgrad.compile.ir.rewrite import Rules
 from nbgrad.compile.rules.numerics.booleans import booleans
 from nbgrad.compile.rules.numerics.exponential import exponentials
 from nbgrad.compile.rules.numerics.floats import floats
@@ -31,16 +32,23 @@ from nbgrad.compile.target import Target
 __all__ = ["numeric_passes"]
 
 
+class NumericPasses(NamedTuple):
+    """The rules of each pass, in the order that they run over scalar expressions."""
+
+    widening: Rules
+    arithmetic: Rules
+    guards: Rules
+    functions: Rules
+    conversions: Rules
+
+
 @cache
-def numeric_passes(target: Target) -> tuple[tuple[str, Rules], ...]:
-    """The passes, by name, to run in this order over scalar expressions."""
+def numeric_passes(target: Target) -> NumericPasses:
     functions = exponentials + logarithms + trigonometry + powers
-    return (
-        # First, so that the rest see no float but float32 and float64.
-        ("widen narrow floats", widening),
-        ("expand arithmetic", booleans + integers + floats + threefry),
-        # After floor division has become truncating division, and before the passes whose shifts and casts are safe.
-        ("guard instructions", guards),
-        ("expand functions", without_float64 + functions if FLOAT64 in target.lacks else functions),
-        ("convert narrow floats", conversions if target.converts_float16 else conversions + float16_conversions),
+    return NumericPasses(
+        widening,
+        booleans + integers + floats + threefry,
+        guards,
+        without_float64 + functions if FLOAT64 in target.lacks else functions,
+        conversions if target.converts_float16 else conversions + float16_conversions,
     )

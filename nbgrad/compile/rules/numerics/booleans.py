@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from nbgrad.compile.ir.dtype import BOOL, UINT8
+from nbgrad.compile.ir.dtype import BOOL, UINT8, Family
 from nbgrad.compile.ir.node import FALSE, Node
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rewrite import Rules
+from nbgrad.compile.ir.rewrite import Rules
 from nbgrad.compile.rules.numerics.formulas import bits_of, unequal
 
-booleans = Rules()
+booleans = Rules(families=[Family.BOOL])
 
 
 @booleans.rule(Op.NEG, Op.ABS, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nbgrad.compile.ir.dtype import FLOAT32, FLOAT64
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rewrite import Rules
+from nbgrad.compile.ir.rewrite import Rules
 from nbgrad.compile.rules.numerics.coefficients import ERF, EXP, EXP2, EXPM1, SINH
 from nbgrad.compile.rules.numerics.formulas import (
     LAYOUTS,

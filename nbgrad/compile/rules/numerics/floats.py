@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 
+from nbgrad.compile.ir.dtype import Family
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rewrite import Rules
+from nbgrad.compile.ir.rewrite import Rules
 from nbgrad.compile.rules.numerics.formulas import equal, is_nan, sign_bit, unequal
 
-floats = Rules()
+floats = Rules(families=[Family.FLOAT])
 
 
 @floats.rule(Op.MAX, Op.MIN)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from nbgrad.compile.ir.dtype import INT32, INT64, INTEGERS, UINT32, UINT64
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rewrite import Rules
+from nbgrad.compile.ir.rewrite import Rules
 from nbgrad.compile.rules.numerics.formulas import at_least, bits_of, equal, is_nan
 
 guards = Rules(once=True)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import reduce
 from operator import mul
 
-from nbgrad.compile.ir.dtype import BOOL, INTEGERS
+from nbgrad.compile.ir.dtype import BOOL, INTEGERS, Family
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rewrite import Rules
+from nbgrad.compile.ir.rewrite import Rules
 from nbgrad.compile.rules.numerics.formulas import equal, unequal
 
-integers = Rules()
+integers = Rules(families=[Family.INTEGER, Family.BOOL])
 
 
 @integers.rule(Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND)

@@ -7,7 +7,7 @@ import math
 from nbgrad.compile.ir.dtype import FLOAT32, INT32
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rewrite import Rules
+from nbgrad.compile.ir.rewrite import Rules
 from nbgrad.compile.rules.numerics.coefficients import LOG1P, LOG_RATIO
 from nbgrad.compile.rules.numerics.exponential import LN2
 from nbgrad.compile.rules.numerics.formulas import (

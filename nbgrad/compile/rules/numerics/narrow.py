@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 
-from nbgrad.compile.ir.dtype import BFLOAT16, FLOAT16, FLOAT32, FP8E4M3, FP8E5M2, INT32, UINT32, DType
+from nbgrad.compile.ir.dtype import BFLOAT16, FLOAT16, FLOAT32, FP8E4M3, FP8E5M2, INT32, UINT32, DType, Family
 from nbgrad.compile.ir.node import Node, constant
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
-from nbgrad.compile.rewrite import Rules
+from nbgrad.compile.ir.rewrite import Rules
 from nbgrad.compile.rules.numerics.formulas import LAYOUTS, UNSIGNED, bits_of, is_nan, magnitude, sign_bit
 
-widening = Rules()
-conversions = Rules()
-float16_conversions = Rules()  # for machines that have no instruction for them
+widening = Rules(families=[Family.NARROW_FLOAT])
+conversions = Rules(families=[Family.NARROW_FLOAT])
+float16_conversions = Rules(families=[Family.NARROW_FLOAT])  # for machines that have no instruction for them
 
 _WIDE = LAYOUTS[FLOAT32]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from nbgrad.compile.ir.dtype import FLOAT32, FLOAT64
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rewrite import Rules
+from nbgrad.compile.ir.rewrite import Rules
 from nbgrad.compile.rules.numerics.coefficients import EXPM1, LONG_LOG_RATIO, SHORT_EXP2, SHORT_LOG2_RATIO
 from nbgrad.compile.rules.numerics.exponential import LN2, LN2_PARTS, nearest_whole, power_of_two, scale, split_exponent
 from nbgrad.compile.rules.numerics.formulas import (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from nbgrad.compile.ir.dtype import FLOAT32
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rewrite import Rules
+from nbgrad.compile.ir.rewrite import Rules
 from nbgrad.compile.rules.numerics.power import has_short_form, signed_power
 from nbgrad.compile.rules.numerics.trigonometric import cosine, sine, tangent
 from nbgrad.compile.rules.numerics.turns import reduce_with_integers

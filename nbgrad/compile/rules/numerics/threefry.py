@@ -8,7 +8,7 @@ from __future__ import annotations
 from nbgrad.compile.ir.dtype import UINT32, UINT64
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rewrite import Rules
+from nbgrad.compile.ir.rewrite import Rules
 
 threefry = Rules()
 

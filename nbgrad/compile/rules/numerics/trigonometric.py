@@ -6,7 +6,7 @@ import math
 
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rewrite import Rules
+from nbgrad.compile.ir.rewrite import Rules
 from nbgrad.compile.rules.numerics.coefficients import ASIN, ATAN, SIN, TAN
 from nbgrad.compile.rules.numerics.formulas import (
     equal,

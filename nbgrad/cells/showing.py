@@ -1,0 +1,113 @@
+"""One use of a magic: gets the report that its flags ask for, and displays a view of it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from IPython.display import DisplayHandle, display
+
+from nbgrad.cells.cell import Cell
+from nbgrad.cells.flags import Flags
+from nbgrad.cells.session import Session
+from nbgrad.devices.registry import open_device
+from nbgrad.report.checking import check_rows
+from nbgrad.report.record import Record
+from nbgrad.report.report import Report
+from nbgrad.report.run import Run, Setup
+from nbgrad.report.views.document import Document, Paragraph, Text, Tone, code
+from nbgrad.report.views.html import View, fitted
+from nbgrad.report.views.kernels import Wishes, check_notices
+from nbgrad.report.views.text import as_text
+from nbgrad.report.views.widgets.panel import Panel
+from nbgrad.runtime import settings
+
+
+class Showing:
+    def __init__(self, shell: Any, flags: Flags, endings: list[Callable[[], None]]) -> None:
+        self.shell, self.flags, self.endings = shell, flags, endings
+        self.names: dict[str, Any] = shell.user_ns
+        self.timings = not flags.no_timings
+        # ipyparallel passes an engine's displays on to the notebook, but no widget's messages.
+        is_notebook = hasattr(shell, "kernel") and not type(shell.kernel).__module__.startswith("ipyparallel")
+        self.has_widgets = is_notebook and self.timings and not flags.static
+
+    def record_of(self, cell: Cell, session: Session) -> Record | None:
+        """What a cell ran or, if it ran nothing, what computed its tensors before: compiled as the flags ask."""
+        flags = self.flags
+        if cell.record.launches:
+            record = self.kept(cell.record)
+            session.remember(cell.computed, record)
+        elif earlier := session.recall(cell.tensors):
+            record = self.kept(earlier.under(lambda run: run.setup))
+            session.remember([x for x in cell.tensors if session.recall([x]) is earlier], record)
+            record = self.kept(record.under(self._as_asked))
+        else:
+            return None
+        if target := flags.target:
+            record = self.kept(record.under(lambda run: run.setup._replace(target=target)))
+        if flags.opt is not None:
+            record = self.kept(record.with_opts(record.row(flags.kernel), flags.opt))
+        elif flags.kernel is not None:
+            record.row(flags.kernel)
+        self.names = cell.locals
+        self.keep(Report(record))
+        return record
+
+    def keep(self, report: object) -> None:
+        if self.flags.output:
+            self.names[self.flags.output] = report
+
+    def _as_asked(self, run: Run) -> Setup:
+        with self.flags.context:
+            chosen = settings.current()
+        device = open_device(self.flags.device) if self.flags.device else run.setup.device
+        return Setup(device, self.flags.target or device.target, chosen.options, chosen.threads)
+
+    def kept(self, record: Record) -> Record:
+        """A report that keeps its inputs until the cell runs again."""
+        self.endings.append(record.release)
+        return record
+
+    def time(self, record: Record) -> None:
+        if self.timings:
+            record.repeat(1 if self.flags.repeat == 0 and record.timing() is None else self.flags.repeat)
+
+    def wishes(self, record: Record) -> Wishes:
+        verdicts = check_rows(record.rows()) if self.flags.check else {}
+        return Wishes(self.flags.show, self.timings, verdicts, self.flags.kernel)
+
+    def checked(self, record: Record, view: View, prefix: str = "") -> View:
+        """A view, under what `--check` found."""
+        notices = [replace(one, text=[prefix, *one.text]) for one in check_notices(self.wishes(record).verdicts)]
+        return lambda detail: [*notices, *view(detail)]
+
+    def bundle(self, view: View) -> dict[str, str]:
+        document, html = fitted(view)
+        is_terminal = not hasattr(self.shell, "kernel") and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        return {"text/html": html, "text/plain": as_text(document, in_colour=is_terminal)}
+
+    def show(self, view: View) -> None:
+        display(self.bundle(view), raw=True)  # type: ignore[no-untyped-call]
+
+    def show_changeable(self, view: View) -> Callable[[View], None]:
+        """Display a view, and give the function that puts another in its place."""
+        handle: Any = DisplayHandle()  # type: ignore[no-untyped-call]
+        handle.display(self.bundle(view), raw=True)
+        return lambda other: handle.update(self.bundle(other), raw=True)
+
+    def attach(self, panel: Panel) -> None:
+        """Display controls, as an output of their own, so that the view outlasts their kernel."""
+        self.endings.append(panel.close)
+        display(panel.frame)  # type: ignore[no-untyped-call]
+
+
+def nothing_to_show(cell: Cell) -> Document:
+    if cell.tensors:
+        why = ["Nothing to run: the result was in memory already, and no magic computed it."]
+        return [Paragraph([*why, " Put the operations that make it in the cell."], Tone.ORANGE)]
+    advice: Text = ["Nothing to run: the cell computed no tensor. End it with one, as in ", code("(a @ b).relu()"), "."]
+    return [Paragraph(advice, Tone.ORANGE)]

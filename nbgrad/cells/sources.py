@@ -1,0 +1,141 @@
+"""`%%kernel --lang`, whose cell is a kernel's source, and `%kernel --edit`, which writes such a cell."""
+
+from __future__ import annotations
+
+import keyword
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from nbgrad.cells.cell import Cell
+from nbgrad.cells.flags import Flags
+from nbgrad.cells.session import Session
+from nbgrad.cells.showing import Showing
+from nbgrad.compile.opts.axes import IllegalOpt
+from nbgrad.compile.render.nvrtc import NoNvrtc
+from nbgrad.devices.device import Unavailable
+from nbgrad.devices.raw.launch import DEFAULT_SECONDS, Triple
+from nbgrad.exercises.editing import check_edit, entries_of, language_of
+from nbgrad.extend.raw import RawKernel, code_of, define, speaks, triple
+from nbgrad.report.kernels import KernelLaunch
+from nbgrad.report.record import Record
+from nbgrad.report.report import Report, record_of
+from nbgrad.report.run import CannotRun
+from nbgrad.report.views.document import Block, Document, Paragraph, Table, Text, Tone, chip, code, quiet, strong
+
+Names = dict[str, Any] | None
+
+
+def run_source(showing: Showing, session: Session, source: str, local_names: Names) -> None:
+    """Define the cell's kernels or, with `--against`, check and time the cell against a generated one."""
+    flags, names = showing.flags, showing.names if local_names is None else local_names
+    assert flags.lang
+    seconds = None if flags.in_process else flags.timeout or DEFAULT_SECONDS
+    original = None if flags.against is None else _kernel_of(showing, session, flags.against, local_names)
+    device = original.device if original and speaks(original.device, flags.lang) else None if original else flags.device
+    try:
+        text = code_of("\n" + source, flags.lang, device)  # the magic's own line is the first
+        if original:
+            edited = check_edit(original, text, flags.blocks, flags.threads, seconds, showing.timings)
+            showing.show(lambda _: edited._document())
+            names[flags.output or f"{original.name}_edited"] = edited
+            return
+        if len(flags.blocks) > 1 or len(flags.threads) > 1:
+            raise ValueError("--blocks and --threads each take one set of sizes here, as in --threads 16,16.")
+        blocks, threads = (
+            triple(sizes[0], "a grid's size") if sizes else None for sizes in (flags.blocks, flags.threads)
+        )
+        kernels = define(text, flags.out, seconds, blocks, threads, flags.target)
+    except (ValueError, CannotRun, Unavailable, NoNvrtc) as problem:
+        raise UsageError(str(problem)) from None
+    if flags.output and len(kernels) > 1:
+        raise UsageError(f"-o names one function, and the cell has {len(kernels)}. Each gets its kernel's own name.")
+    defined = {flags.output or kernel.__name__: kernel for kernel in kernels}
+    for name in defined:
+        if not name.isidentifier() or keyword.iskeyword(name):
+            raise UsageError(f"{name} cannot be a name in Python. Rename the kernel, or give it a name with -o.")
+    names.update(defined)
+    showing.show(lambda _: [block for name, kernel in defined.items() for block in _definition(name, kernel)])
+
+
+def _definition(name: str, kernel: RawKernel) -> Document:
+    parameters = kernel.signature.parameters
+    call = f"{', '.join(kernel.outputs)} = {name}({', '.join(one.name for one in parameters)})"
+    where = (
+        "in this process, unchecked"
+        if kernel.seconds is None
+        else f"in a process of its own, for up to {kernel.seconds:g} s"
+    )
+    tone = Tone.ORANGE if kernel.absence else Tone.GREEN
+    detail = kernel.absence or f"It runs on {kernel.code.device}, {where}."
+    rows: list[list[Text]] = []
+    for one in parameters:
+        kind = (f"{one.dtype.name} " if one.dtype else "") + ("tensor" if one.is_array else "number")
+        use = "an output, which starts as the tensor given" if one.name in kernel.outputs else "an input"
+        rows.append([[code(one.declared)], [kind], [quiet(use if one.is_array else "")]])
+    title: Block = Paragraph([chip(call, Tone.BLUE), " ", strong("compiles", tone), f"  {detail}"], tone)
+    return [title, Table(["parameter", "takes", ""], "<<<", rows)]
+
+
+def open_source(showing: Showing, session: Session, expression: str, local_names: Names) -> None:
+    """Replace the running cell by one that holds a generated kernel's source."""
+    flags, kernel = showing.flags, _kernel_of(showing, session, expression, local_names)
+    try:
+        language = language_of(kernel)
+    except CannotRun as problem:
+        raise UsageError(str(problem)) from None
+    entries = entries_of(kernel)
+    words = ["%%kernel --lang", language, *_choices(flags), "--blocks", _sizes([one.blocks for one in entries])]
+    if language == "cuda":  # in the other languages, the source says how many
+        words += ["--threads", _sizes([one.threads or (1, 1, 1) for one in entries])]
+    showing.shell.set_next_input(
+        " ".join([*words, "--against", expression.strip()]) + f"\n{kernel.source}", replace=True
+    )
+    advice = " is now in this cell. Change it, and run the cell to check it against the original and time them both."
+    showing.show(lambda _: [Paragraph(["The source of ", code(kernel.name), advice])])
+
+
+def _sizes(each: Sequence[Triple]) -> str:
+    return "/".join(
+        ",".join(map(str, sizes[: max(at for at in range(3) if at == 0 or sizes[at] != 1) + 1])) for sizes in each
+    )
+
+
+def _choices(flags: Flags) -> list[str]:
+    """The flags that decide which kernel is meant, and how it is run."""
+    target = flags.target and flags.target.name
+    valued: dict[str, object] = {"-d": flags.device, "--target": target, "--kernel": flags.kernel}
+    valued |= {"--opt": flags.opt, "--beam": flags.beam, "--timeout": flags.timeout, "-o": flags.output}
+    switches = {"--noopt": flags.noopt, "--nofuse": flags.nofuse, "--in-process": flags.in_process}
+    switches |= {"--no-timings": flags.no_timings}
+    words = [f"{name} {shlex.quote(str(value))}" for name, value in valued.items() if value is not None]
+    return words + [name for name, is_set in switches.items() if is_set]
+
+
+def _kernel_of(showing: Showing, session: Session, expression: str, local_names: Names) -> KernelLaunch:
+    """An expression may give tensors, a report, or one of a report's kernels."""
+    __tracebackhide__ = True
+    flags = showing.flags
+    cell = Cell(showing.shell, expression, None, local_names)
+    cell.run(flags.context)
+    try:
+        if isinstance(cell.value, KernelLaunch | Report):
+            if flags.device or flags.target or flags.opt or flags.noopt or flags.nofuse or flags.beam:
+                raise UsageError("a report's kernels are compiled already. Put that flag on the cell that makes it.")
+            if isinstance(cell.value, KernelLaunch):
+                return cell.value
+            record: Record | None = record_of(cell.value)
+        else:
+            cell.realise(flags.context)
+            record = Showing(showing.shell, replace(flags, output=None), showing.endings).record_of(cell, session)
+        if record is None or not record.launches:
+            raise UsageError(
+                f"{expression.strip()} runs no kernel. Give the operations themselves, as in (a @ b).relu(), or a "
+                "tensor that a magic computed, or report.kernels[0]."
+            )
+        return record.row(flags.kernel).kernel
+    except (IllegalOpt, CannotRun) as problem:
+        raise UsageError(str(problem)) from None

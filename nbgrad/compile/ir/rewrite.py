@@ -1,0 +1,192 @@
+"""The one rewriter. It applies named rules from the leaves up, until none applies."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from nbgrad.compile.ir.dtype import Family
+from nbgrad.compile.ir.log import current_trace
+from nbgrad.compile.ir.node import Axis, Node, walk
+from nbgrad.compile.ir.op import Op
+
+Rule = Callable[[Node], Node | None]
+SomeRule = TypeVar("SomeRule", bound=Rule)
+
+#: How many rewrites may stand on one another's results before the rules are taken to be growing without end.
+DEEPEST_REWRITE = 5000
+
+
+class RewriteLoop(Exception):
+    """Some rules keep undoing, or feeding, one another."""
+
+
+@dataclass
+class Rules:
+    """A set of rules. Each returns a node that equals the one it was given, or None where it does not apply.
+
+    With `once`, a rule's result is final: that is for rules that wrap an operation and leave it inside. `families` are
+    the dtypes that the rules are for, as a node's or as its first operand's.
+    """
+
+    once: bool = False
+    families: Collection[Family] = tuple(Family)
+    by_op: dict[Op, list[Rule]] = field(default_factory=dict)
+    #: The bits of `Node.contents` that some rule is for.
+    triggers: int = 0
+
+    def rule(self, *ops: Op) -> Callable[[SomeRule], SomeRule]:
+        """Decorate a function to make it a rule for nodes of these operations."""
+
+        def add(function: SomeRule) -> SomeRule:
+            for op in ops:
+                self.by_op.setdefault(op, []).append(function)
+                self.triggers |= sum(op.bits[family] for family in self.families)
+            return function
+
+        return add
+
+    def may_fire(self, contents: int) -> bool:
+        return bool(contents & self.triggers)
+
+    def __add__(self, other: Rules) -> Rules:
+        by_op = {op: self.by_op.get(op, []) + other.by_op.get(op, []) for op in {*self.by_op, *other.by_op}}
+        return Rules(self.once, by_op=by_op, triggers=self.triggers | other.triggers)
+
+    def without(self, names: frozenset[str]) -> Rules:
+        kept = {op: [rule for rule in rules if rule.__name__ not in names] for op, rules in self.by_op.items()}
+        return replace(self, by_op=kept)
+
+    @property
+    def equations(self) -> dict[str, str]:
+        """Each rule's equation, by its name."""
+        return {rule.__name__: equation_of(rule) for rules in self.by_op.values() for rule in rules}
+
+
+def equation_of(rule: Rule) -> str:
+    return (rule.__doc__ or "").strip().partition("\n")[0]
+
+
+NO_RULES = Rules()
+
+_left_out: ContextVar[frozenset[str]] = ContextVar("left out", default=frozenset())
+rules_left_out = _left_out.get
+
+
+@contextmanager
+def leaving_out(names: frozenset[str]) -> Iterator[None]:
+    """Switch off exactly these rules inside the block, as `Options.without` asks."""
+    token = _left_out.set(names)
+    try:
+        yield
+    finally:
+        _left_out.reset(token)
+
+
+class Rewriter:
+    """Rewrites expressions with one set of rules, remembering its results from call to call.
+
+    `replacements` are made first, all at once, and are not themselves rewritten. More may then be added to `done`.
+    """
+
+    def __init__(self, rules: Rules, replacements: Mapping[Node, Node] | None = None, quiet: bool = False) -> None:
+        self.trace = trace = current_trace()
+        self.rules = rules.without(names) if (names := rules_left_out()) else rules
+        self.done: dict[Node, Node] = dict(replacements or {})
+        self.quiet = quiet
+        #: An expression with none of these operations is left as it is.
+        self._wanted = rules.triggers if replacements is None else -1
+        if trace:
+            for old, new in self.done.items():
+                trace.carry(old, new)
+
+    def __call__(self, root: Node) -> Node:
+        done, by_op, trace, wanted = self.done, self.rules.by_op, self.trace, self._wanted
+        if root in done:
+            return done[root]
+        stack = [root]
+        waiting: dict[Node, tuple[Node, Rule]] = {}  # nodes whose replacement is still being rewritten
+        while stack:
+            node = stack[-1]
+            if node in done:
+                stack.pop()
+            elif not node.contents & wanted:
+                done[stack.pop()] = node
+            elif node in waiting:
+                replacement, _ = waiting[node]
+                if replacement not in done:
+                    raise _loop_error(waiting, node)
+                done[node] = done[waiting.pop(node)[0]]
+            elif unfinished := [operand for operand in node.inputs if operand not in done]:
+                stack.extend(reversed(unfinished))
+            else:
+                rebuilt = node.with_inputs(tuple([done[operand] for operand in node.inputs]))
+                if trace and rebuilt is not node:
+                    trace.carry(node, rebuilt)
+                for rule in by_op.get(node.op, ()):
+                    result = rule(rebuilt)
+                    if result is not None and result is not rebuilt:
+                        break
+                else:
+                    done[node] = rebuilt
+                    continue
+                if trace:
+                    self._record(rule, rebuilt, result)
+                if self.rules.once:
+                    done[node] = result
+                    continue
+                waiting[node] = (result, rule)
+                if len(waiting) > DEEPEST_REWRITE:
+                    raise _loop_error(waiting, None)
+                stack.append(result)
+        return done[root]
+
+    def _record(self, rule: Rule, old: Node, new: Node) -> None:
+        assert self.trace
+        self.trace.carry(old, new)
+        for operand in old.inputs:  # one that the rule took apart, as fma does a product
+            if operand.inputs and operand not in new.inputs and set(operand.inputs) <= set(new.inputs):
+                self.trace.carry(operand, new)
+        if not self.quiet:
+            self.trace.record(rule.__name__, equation_of(rule), old, new, rule)
+
+
+def _loop_error(waiting: dict[Node, tuple[Node, Rule]], repeated: Node | None) -> RewriteLoop:
+    nodes = list(waiting)
+    cycle = deque(nodes, maxlen=100) if repeated is None else nodes[nodes.index(repeated) :]
+    names = ", ".join(dict.fromkeys(waiting[node][1].__name__ for node in cycle))
+    return RewriteLoop(
+        "a rule must return None for what it has made, and for what another rule would turn back, but "
+        f"these rules rewrite one another's results without end: {names}"
+    )
+
+
+class Substitution:
+    """Replaces axes by expressions that do not mention them, and tidies what changes with some rules.
+
+    It never enters an expression that does not depend on those axes, which keeps unrolling cheap.
+    """
+
+    def __init__(self, values: Mapping[Axis, Node], then: Rules) -> None:
+        self.axes = frozenset(values)
+        self.tidy = Rewriter(then, quiet=True)
+        self.done = {axis.node: self.tidy(value) for axis, value in values.items()}
+
+    def __call__(self, root: Node) -> Node:
+        done, axes, tidy = self.done, self.axes, self.tidy
+        for node in walk([root], stop=lambda node: node in done or axes.isdisjoint(node.axes)):
+            if node in done:
+                continue
+            if axes.isdisjoint(node.axes):
+                done[node] = tidy.done[node] = node
+                continue
+            rebuilt = node.with_inputs(tuple([done[operand] for operand in node.inputs]))
+            if tidy.trace:
+                tidy.trace.carry(node, rebuilt)
+            result = done[node] = tidy(rebuilt) if node.op in tidy.rules.by_op else rebuilt
+            tidy.done[result] = result
+        return done[root]

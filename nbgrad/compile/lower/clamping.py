@@ -1,0 +1,59 @@
+"""Makes every load stay inside its array.
+
+Padding, and the tails of splits, ask for elements that do not exist, and never use the answer. A load that cannot be
+proved inside gets a mask where a vector may cross the edge, and a clamped index anywhere else.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbgrad.compile.ir.indices import simplify_index
+from nbgrad.compile.ir.kernel import Array, Mode
+from nbgrad.compile.ir.linear import LinearForm, is_nonnegative, linear_form
+from nbgrad.compile.ir.loops import Body, For, If, Statement, Store, map_expressions, with_inner
+from nbgrad.compile.ir.node import Axis, Node, all_of
+from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.rewrite import Rewriter, Rules
+from nbgrad.compile.ir.size import index_of
+from nbgrad.compile.lower.assumptions import facts_in
+
+
+def protect_loads(body: Body, facts: tuple[LinearForm, ...] = (), lane: Axis | None = None) -> Body:
+    result: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, Store):
+            result += map_expressions((statement,), Rewriter(_protection(facts, lane)))
+        elif isinstance(statement, If):
+            own = facts_in(statement.condition)
+            is_implied = len(own) == 1 and is_nonnegative(own[0], facts)
+            inner = protect_loads(statement.body, (*facts, *own), lane)
+            result += inner if is_implied else (replace(statement, body=inner),)
+        elif isinstance(statement, For) and statement.mode is Mode.VECTOR:
+            result.append(replace(statement, body=protect_loads(statement.body, facts, statement.axis)))
+        else:
+            result.append(with_inner(statement, lambda inner: protect_loads(inner, facts, lane)))
+    return tuple(result)
+
+
+def _protection(facts: tuple[LinearForm, ...], lane: Axis | None) -> Rules:
+    rules = Rules(once=True)
+
+    @rules.rule(Op.LOAD)
+    def keep_load_inside(load: Node) -> Node | None:
+        """a[i] → a[clamp(i)], or a[i if 0 ≤ i < n] along a vector, unless i is known to be inside"""
+        array = load.argument(Array)
+        # A load may later be hoisted out of any loop that it does not depend on, and so out of that loop's guards.
+        usable = [fact for fact in facts if all(term.axes <= load.axes for term in fact.terms)]
+        index, tests = list(load.inputs), []
+        for at, (position, size) in enumerate(zip(load.inputs, array.shape, strict=True)):
+            last = simplify_index(index_of(size) - 1)
+            if not is_nonnegative(linear_form(last - position), usable):
+                tests += [position <= last] if lane in position.axes else []
+                index[at] = index[at] if lane in position.axes else index[at].apply(Op.MIN, last)
+            if not is_nonnegative(linear_form(index[at]), usable):
+                tests += [position >= 0] if lane in position.axes else []
+                index[at] = index[at] if lane in position.axes else index[at].apply(Op.MAX, 0)
+        return array.load(*index, all_of(map(simplify_index, tests))) if tests else array.load(*index)
+
+    return rules

@@ -1,0 +1,232 @@
+"""Builds each stage's loops: accumulators around its reduction, guards where they bite, placed stages inside."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count, takewhile
+
+from nbgrad.compile.fusion.costs import own_cost
+from nbgrad.compile.ir.dtype import INDEX
+from nbgrad.compile.ir.indices import simplify_index
+from nbgrad.compile.ir.kernel import STATUS, Array, Guard, Kernel, Loop, Memory, Mode, Stage, Tail, Write
+from nbgrad.compile.ir.linear import linear_form
+from nbgrad.compile.ir.loops import Allocate, Body, For, If, Procedure, Section, Store
+from nbgrad.compile.ir.node import ZERO, Axis, Node, Role, all_of, walk
+from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter, Substitution
+from nbgrad.compile.ir.size import index_of
+from nbgrad.compile.rules.algebra import simplify
+from nbgrad.compile.target import Target
+
+Values = tuple[Node, ...]
+
+#: An epilogue stays unrolled while all its copies together cost no more than this.
+_LIGHT_EPILOGUE = 100
+
+
+def build_loops(kernel: Kernel, target: Target, variables: tuple[Node, ...]) -> Procedure:
+    builder = _Builder(kernel, target)
+    phases = tuple(builder.stage(stage) for stage in kernel.roots)
+    shared = dict.fromkeys(
+        write.array for stage in kernel.roots for write in stage.writes if write.array.memory is Memory.SCRATCH
+    )
+    arrays = (*kernel.inputs, *kernel.outputs, *shared, STATUS)
+    return Procedure(kernel.name, arrays, variables, phases, kernel.streamed)
+
+
+def _is_reducing(loop: Loop) -> bool:
+    return loop.axis.role is Role.REDUCING
+
+
+def _continues_sum(loop: Loop) -> bool:
+    """Each thread has registers of its own, so a loop over threads needs no second accumulator inside it."""
+    return loop.mode is Mode.THREADS or (_is_reducing(loop) and not loop.opens_block)
+
+
+def _would_part_warp(stage: Stage, guard: Guard) -> bool:
+    """All of a warp must reach its matrix instruction, so such a guard waits for the epilogue."""
+    return guard.tail is Tail.PAD and stage.needs_whole_warps
+
+
+def _until_reducing(loops: Sequence[Loop]) -> tuple[Sequence[Loop], Sequence[Loop]]:
+    at = next((at for at, loop in enumerate(loops) if _is_reducing(loop)), len(loops))
+    return loops[:at], loops[at:]
+
+
+def _assign(targets: Iterable[Node], values: Iterable[Node]) -> Body:
+    """Make each of these loads' elements hold a value."""
+    return (
+        Store(
+            tuple(Write(load.argument(Array), load.inputs, value) for load, value in zip(targets, values, strict=True))
+        ),
+    )
+
+
+def _guarded(guards: Iterable[Guard], body: Body) -> Body:
+    for condition, tail, _ in guards:
+        body = (If(condition, body, peel=tail is not Tail.MASK),)
+    return body
+
+
+class _Builder:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.target, self.numbers = kernel, target, count()
+
+    def stage(self, stage: Stage) -> Section:
+        outer, inner = _until_reducing(stage.loops)
+        early = [guard for guard in stage.guards if stage.axes_of(guard).isdisjoint(loop.axis for loop in inner)]
+        early = [guard for guard in early if not _would_part_warp(stage, guard)]
+        late = [guard for guard in stage.guards if guard not in early]
+        if not inner:
+            body: Body = (Store(stage.writes),)
+        elif self.is_tree(inner):
+            body = self.tree(stage, inner[0].axis, late)
+        else:
+            body = self.accumulate(stage, inner, late, lambda tile, totals: self.epilogue(stage, tile, totals, late))
+        unbound = [guard for guard in early if guard.condition.axes.isdisjoint(stage.axes)]
+        body = self.loops(outer, body, [guard for guard in early if guard not in unbound], hosting=True, first=unbound)
+        return Section(stage.name, body)
+
+    def loops(
+        self,
+        loops: Sequence[Loop],
+        body: Body,
+        guards: Sequence[Guard] = (),
+        hosting: bool = False,
+        first: Sequence[Guard] = (),
+    ) -> Body:
+        """`body` inside `loops`, each guard as far out as its axes allow. Nothing comes between loops over cores."""
+        guards = list(guards)
+        for depth, (axis, mode, _) in reversed(list(enumerate(loops))):
+            if hosting:
+                body = self.placed_in(axis) + body
+            is_last_of_cores = mode.makes_tasks and not any(loop.mode.makes_tasks for loop in loops[depth + 1 :])
+            here = [guard for guard in guards if is_last_of_cores or axis in guard.condition.axes]
+            guards = [guard for guard in guards if guard not in here]
+            body = _guarded(here, body)
+            if is_last_of_cores:
+                body, first = (Section("task", _guarded(first, body)),), ()
+            body = (For(axis, ZERO, index_of(axis.extent), mode, body),)
+        return _guarded([*guards, *first], body)
+
+    def placed_in(self, axis: Axis) -> Body:
+        body: Body = ()
+        for stage in (stage for stage in self.kernel.stages if stage.within == axis):
+            body += (*(Allocate(write.array) for write in stage.writes), self.stage(stage))
+        return body
+
+    def private(self, name: str, like: Values, tile: Sequence[Loop]) -> tuple[Body, Values]:
+        """New arrays with an element for each point of `tile`, and the loads of the current one."""
+        shape, index = tuple(loop.axis.limit for loop in tile), [loop.axis.node for loop in tile]
+        arrays = [Array(f"{name}{next(self.numbers) or ''}", value.dtype, shape, Memory.ACCUMULATOR) for value in like]
+        return tuple(map(Allocate, arrays)), tuple(array.load(*index) for array in arrays)
+
+    def accumulate(
+        self,
+        stage: Stage,
+        loops: Sequence[Loop],
+        guards: Sequence[Guard],
+        finish: Callable[[Sequence[Loop], Values], Body],
+    ) -> Body:
+        """Reduce over the leading run of `loops`, into an accumulator for each point of the parallel loops inside."""
+        fold = stage.fold
+        assert fold
+        run = [loops[0], *takewhile(_continues_sum, loops[1:])]
+        between, deeper = _until_reducing(loops[len(run) :])
+        tile = [loop for loop in loops if not _is_reducing(loop)]
+        allocate, totals = self.private("acc", fold.values, tile)
+        inner = [guard for guard in guards if not guard.condition.axes.isdisjoint(loop.axis for loop in deeper)]
+        here = [
+            guard
+            for guard in guards
+            if guard not in inner
+            and not (guard.tail is Tail.PAD and self.is_harmless(guard, between))
+            and not _would_part_warp(stage, guard)
+        ]
+        if deeper:
+            step = self.accumulate(
+                stage,
+                deeper,
+                inner,
+                lambda part, sums: self.loops(part, _assign(totals, fold.combiner.join(totals, sums))),
+            )
+        else:
+            step = _assign(totals, fold.combiner.join(totals, fold.values))
+        start = self.loops(tile, _assign(totals, fold.identity))
+        return (*allocate, *start, *self.loops([*run, *between], step, here, hosting=True), *finish(tile, totals))
+
+    @staticmethod
+    def is_harmless(guard: Guard, loops: Sequence[Loop]) -> bool:
+        """Whether a padded split's extra iterations fill out a register tile, so that skipping them would cost more."""
+        return any(loop.axis in guard.condition.axes and loop.mode is not Mode.SERIAL for loop in loops)
+
+    def epilogue(self, stage: Stage, tile: Sequence[Loop], totals: Values, guards: Sequence[Guard]) -> Body:
+        """Write a tile's results. A long epilogue loops over a copy of the registers, so that its code exists once."""
+        assert stage.fold
+        guards = [guard for guard in guards if guard in stage.guards_of_writes]
+        if self.target.has_threads:  # whose registers cannot be indexed
+            return (Section("epilogue", self.loops(tile, self.write(stage, totals), guards)),)
+        loops = _in_output_order(stage, tile)
+        copies = math.prod(loop.axis.limit for loop in tile if loop.mode is Mode.UNROLLED)
+        cost = sum(own_cost(node) for node in walk(stage.results) if node.dtype is not INDEX)
+        spill: Body = ()
+        if copies > 4 and (guards or loops != list(tile) or copies * cost > _LIGHT_EPILOGUE):
+            loops = [Loop(loop.axis) if loop.mode is Mode.UNROLLED else loop for loop in loops]
+            if all(loop.mode is not Mode.SERIAL for loop in tile):
+                allocate, saved = self.private("tile", totals, tile)
+                spill, totals = allocate + self.loops(tile, _assign(saved, totals)), saved
+        return (*spill, Section("epilogue", self.loops(loops, self.write(stage, totals), guards)))
+
+    @staticmethod
+    def write(stage: Stage, totals: Values) -> Body:
+        assert stage.fold
+        fill = Rewriter(NO_RULES, dict(zip(stage.fold.parts, totals, strict=True)))
+        return (Store(tuple(write.map(fill) for write in stage.writes)),)
+
+    def is_tree(self, loops: Sequence[Loop]) -> bool:
+        axis, mode, _ = loops[0]
+        is_alone = len(loops) == 1 and all(other.within != axis for other in self.kernel.stages)
+        return is_alone and mode is Mode.UNROLLED and axis.limit >= 4 and axis.limit.bit_count() == 1
+
+    def tree(self, stage: Stage, axis: Axis, guards: Sequence[Guard]) -> Body:
+        """Reduce an unrolled axis by halves, each step one vector operation."""
+        fold = stage.fold
+        assert fold
+        width = min(axis.limit, self.target.vector_bytes // 4)
+        lane = Loop(Axis("lane", width), Mode.VECTOR)
+        inside = all_of(guard.condition for guard in guards)
+        values = tuple(map(inside.where, fold.values, fold.identity)) if guards else fold.values
+        terms = [
+            tuple(map(Substitution({axis: lane.axis.node + at}, simplify), values))
+            for at in range(0, axis.limit, width)
+        ]
+        body: Body = ()
+        while True:
+            while len(terms) > 1:
+                terms = [fold.combiner.join(*pair) for pair in zip(terms[::2], terms[1::2], strict=True)]
+            if width == 1:
+                return body + self.write(stage, terms[0])
+            allocate, halves = self.private("acc", fold.values, [lane])
+            body += allocate + self.loops([lane], _assign(halves, terms[0]))
+            width //= 2
+            lane = Loop(Axis("lane", width), Mode.VECTOR)
+            position = lane.axis.node if width > 1 else ZERO
+            terms = [
+                tuple(half.argument(Array).load(simplify_index(position + at)) for half in halves) for at in (0, width)
+            ]
+
+
+def _in_output_order(stage: Stage, tile: Sequence[Loop]) -> list[Loop]:
+    """A tile's loops, with the vector turned to lie along the output's rows if it lay across them."""
+    write = stage.writes[0]
+    address = linear_form(write.array.address(write.position))
+    along = next((loop for loop in tile if address.stride(loop.axis) == 1), None)
+    if (
+        along is None
+        or along.mode is not Mode.UNROLLED
+        or tile[-1].mode is not Mode.VECTOR
+        or stage.threads
+        or not 4 <= along.axis.limit <= 16
+    ):
+        return list(tile)
+    return [*(Loop(loop.axis) for loop in tile if loop != along), Loop(along.axis, Mode.VECTOR)]

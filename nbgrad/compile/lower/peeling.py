@@ -1,0 +1,150 @@
+"""Takes the tests that splits leave behind out of the inner loops.
+
+A serial loop simply ends early. A test on a vector or unrolled axis is peeled: whole tiles get a copy of the code
+without it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbgrad.compile.ir.indices import simplify_index
+from nbgrad.compile.ir.kernel import Array, Mode, loads_in
+from nbgrad.compile.ir.linear import LinearForm, is_index_comparison, margin
+from nbgrad.compile.ir.loops import (
+    Body,
+    For,
+    If,
+    Section,
+    Statement,
+    Store,
+    expressions_of,
+    map_expressions,
+    statements_in,
+    with_inner,
+)
+from nbgrad.compile.ir.node import TRUE, Axis, Node, all_of, conjuncts
+from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.rewrite import Substitution
+from nbgrad.compile.lower.assumptions import assuming, tidy
+
+#: Each peeled test doubles the code inside it, so only this many nest. Any others stay as they are.
+_MOST_PEELED = 3
+
+
+def resolve_tails(body: Body, peels: int = _MOST_PEELED) -> Body:
+    result: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, For):
+            result += _loop(statement, peels)
+        elif isinstance(statement, Section):
+            result.append(Section(statement.title, _section(statement.body, peels)))
+        else:
+            result.append(with_inner(statement, lambda inner: resolve_tails(inner, peels)))
+    return tuple(result)
+
+
+def _loop(loop: For, peels: int) -> Body:
+    while loop.mode is Mode.SERIAL and (shorter := _shortened(loop)):
+        loop = shorter
+    trips = simplify_index(loop.stop - loop.start)
+    if trips.bounds.high <= 0:
+        return ()
+    if trips.equals(1) and loop.mode is not Mode.THREADS:  # such a loop also says that every thread runs its body
+        return resolve_tails(map_expressions(loop.body, Substitution({loop.axis: loop.start}, tidy)), peels)
+    for test in _peelable(loop.body) if loop.mode is Mode.SERIAL and peels else ():
+        whole = _at_worst(test, loop.body)
+        if whole is not None and (cut := _iterations_while(whole, loop.axis)) is not None:
+            cut = simplify_index(cut.apply(Op.MAX, loop.start).apply(Op.MIN, loop.stop))
+            main = replace(loop, stop=cut, body=_settled(map_expressions(loop.body, assuming([whole])), [test]))
+            tail = replace(loop, start=cut, body=_settled(loop.body, [test]))
+            return resolve_tails((main, tail), peels - 1)
+    return (replace(loop, body=resolve_tails(loop.body, peels)),)
+
+
+def _shortened(loop: For) -> For | None:
+    """for i in range(n): if i < m: …  →  for i in range(min(n, m)): …, for any test that wraps the whole body."""
+    wrappers: list[If] = []
+    body = loop.body
+    while len(body) == 1 and isinstance(test := body[0], If) and not test.otherwise:
+        body = test.body
+        if is_index_comparison(test.condition):
+            slack = margin(test.condition)
+            stop = _iterations_while(slack, loop.axis)
+            start = _iterations_while(slack.scaled(-1).shifted(-1), loop.axis)
+            for wrapper in reversed(wrappers) if stop is not None or start is not None else ():
+                body = (replace(wrapper, body=body),)
+            if stop is not None:
+                return replace(loop, stop=simplify_index(loop.stop.apply(Op.MIN, stop)), body=body)
+            if start is not None:
+                return replace(loop, start=simplify_index(loop.start.apply(Op.MAX, start)), body=body)
+        wrappers.append(test)
+    return None
+
+
+def _iterations_while(slack: LinearForm, axis: Axis) -> Node | None:
+    """The n for which slack ≥ 0 exactly when axis < n, if slack falls steadily along the axis."""
+    stride = slack.stride(axis)
+    if stride is None or stride >= 0:
+        return None
+    return simplify_index(slack.plus(LinearForm({axis.node: stride}), -1).node // -stride + 1)
+
+
+def _section(body: Body, peels: int) -> Body:
+    """Test once, at the top of a section, whether all of its tiles are whole."""
+    tests = _peelable(body)
+    if not any(isinstance(statement, Section) for statement in statements_in(body)):
+        tests += _masks(body)
+    found = {test: whole for test in tests if (whole := _at_worst(test, body)) is not None and whole.bounds.high >= 0}
+    if not found or not peels:
+        return resolve_tails(body, peels)
+    fast = resolve_tails(_settled(map_expressions(body, assuming(list(found.values()))), list(found)), peels - 1)
+    condition = all_of(dict.fromkeys(simplify_index(whole.node >= 0) for whole in found.values()))
+    return fast if condition is TRUE else (If(condition, fast, resolve_tails(_settled(body, list(found)), peels - 1)),)
+
+
+def _own_statements(body: Body) -> list[Statement]:
+    """Statements at any depth, but for those of inner sections, which do their own peeling."""
+    found: list[Statement] = []
+    for statement in body:
+        found.append(statement)
+        if isinstance(statement, For | If):
+            found += _own_statements(statement.body)
+    return found
+
+
+def _peelable(body: Body) -> list[Node]:
+    tests = (statement.condition for statement in _own_statements(body) if isinstance(statement, If) and statement.peel)
+    return [test for test in dict.fromkeys(tests) if is_index_comparison(test)]
+
+
+def _masks(body: Body) -> list[Node]:
+    stores = [statement for statement in statements_in(body) if isinstance(statement, Store)]
+    loads = loads_in(tuple(node for store in stores for node in expressions_of(store)))
+    masks = [mask for load in loads for mask in load.inputs[len(load.argument(Array).shape) :]]
+    return [test for mask in masks for test in conjuncts(mask) if is_index_comparison(test)]
+
+
+def _at_worst(test: Node, body: Body) -> LinearForm | None:
+    """A test's least margin over the vector, unrolled and thread loops in `body`, if it depends on no others there."""
+    loops = [
+        statement for statement in statements_in(body) if isinstance(statement, For) and statement.axis in test.axes
+    ]
+    slack = margin(test)
+    if not loops or any(loop.mode not in (Mode.VECTOR, Mode.UNROLLED, Mode.THREADS) for loop in loops):
+        return None
+    for axis in {loop.axis for loop in loops}:
+        if (stride := slack.stride(axis)) is None:
+            return None
+        slack = (
+            slack.plus(LinearForm({axis.node: stride}), -1).shifted(min(stride, 0) * (axis.limit - 1))
+            if stride
+            else slack
+        )
+    return slack
+
+
+def _settled(body: Body, tests: list[Node]) -> Body:
+    """Statements in which these tests are not to be peeled again."""
+    marked = (replace(one, peel=False) if isinstance(one, If) and one.condition in tests else one for one in body)
+    return tuple(with_inner(statement, lambda inner: _settled(inner, tests)) for statement in marked)

@@ -1,0 +1,95 @@
+"""Flattens indices to addresses, and turns each vector loop into statements on whole vectors."""
+
+from __future__ import annotations
+
+from nbgrad.compile.ir.indices import simplify_index
+from nbgrad.compile.ir.kernel import Array, Memory, Mode, Write
+from nbgrad.compile.ir.linear import LinearForm, linear_form
+from nbgrad.compile.ir.loops import Body, For, If, Section, Statement, Store, map_expressions, with_inner
+from nbgrad.compile.ir.node import TRUE, Axis, Node, all_of, iota
+from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.rewrite import Rewriter, Rules
+
+addresses = Rules(once=True)
+
+
+@addresses.rule(Op.LOAD)
+def flatten_load(load: Node) -> Node | None:
+    """a[i, j] → a[i·n + j]"""
+    array = load.argument(Array)
+    return Node(Op.READ, load.dtype, (array.address(load.inputs), all_of(load.inputs[len(array.shape) :])), array)
+
+
+def flatten(body: Body) -> Body:
+    return _flatten_writes(map_expressions(body, Rewriter(addresses)))
+
+
+def _flatten_writes(body: Body) -> Body:
+    result: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, Store):
+            result.append(Store(tuple(w._replace(position=(w.array.address(w.position),)) for w in statement.writes)))
+        elif isinstance(statement, Section):
+            result += _flatten_writes(statement.body)
+        else:
+            result.append(with_inner(statement, _flatten_writes))
+    return tuple(result)
+
+
+def vectorize(body: Body) -> Body:
+    result: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, For) and statement.mode is Mode.VECTOR:
+            result += _widen(statement.body, statement.axis, TRUE)
+        else:
+            result.append(with_inner(statement, vectorize))
+    return tuple(result)
+
+
+def _widen(body: Body, axis: Axis, mask: Node) -> Body:
+    """The statements for all lanes of `axis` at once. An `if` that differs between lanes becomes their mask."""
+    widen = Rewriter(_widening(axis.limit, mask), {axis.node: iota(axis.limit)})
+    result: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, Store):
+            result.append(Store(tuple(_widen_write(write.map(widen), axis.limit, mask) for write in statement.writes)))
+        else:
+            assert isinstance(statement, If) and not statement.otherwise, "a vector loop is innermost"
+            condition = widen(statement.condition)
+            if condition.shape:
+                result += _widen(statement.body, axis, all_of([mask, condition]))
+            else:
+                result.append(If(condition, _widen(statement.body, axis, mask)))
+    return tuple(result)
+
+
+def _by_lane(address: Node, lanes: int) -> tuple[Node, ...]:
+    """A vector of addresses as its scalar part, followed by each lane's offset unless those are 0, 1, 2, …"""
+    form = linear_form(address)
+    offsets = LinearForm({term: stride for term, stride in form.terms.items() if term.shape})
+    first = simplify_index(form.plus(offsets, -1).node)
+    return (first,) if offsets.node is iota(lanes) else (first, offsets.node if offsets.terms else iota(lanes) * 0)
+
+
+def _widening(lanes: int, mask: Node) -> Rules:
+    rules = Rules(once=True)
+
+    @rules.rule(Op.READ)
+    def read_vector(read: Node) -> Node | None:
+        """a[i + iota(n)] → a[i :+ n], and any other vector of addresses → a gather"""
+        address, own = read.inputs
+        if not read.shape:
+            return None
+        first, *offsets = _by_lane(address, lanes)
+        whole = read.argument(Array).memory is Memory.ACCUMULATOR  # these are padded to whole vectors
+        return Node(Op.READ, read.dtype, (first, own if whole else all_of([mask, own]), *offsets), read.arg, (lanes,))
+
+    return rules
+
+
+def _widen_write(write: Write, lanes: int, mask: Node) -> Write:
+    position = _by_lane(write.position[0], lanes)
+    if write.array.memory is Memory.ACCUMULATOR and mask is not TRUE:  # a register takes no masked store
+        old = Node(Op.READ, write.value.dtype, (position[0], TRUE, *position[1:]), write.array, (lanes,))
+        return Write(write.array, position, mask.where(write.value, old), TRUE, lanes)
+    return Write(write.array, position, write.value, mask, lanes)

@@ -1,0 +1,121 @@
+"""Replaces gathers of a regular pattern by whole vectors and shuffles, which are several times quicker."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+
+from nbgrad.compile.ir.indices import simplify_index
+from nbgrad.compile.ir.kernel import Array
+from nbgrad.compile.ir.linear import LinearForm, is_index_comparison, linear_form, margin
+from nbgrad.compile.ir.log import record_step
+from nbgrad.compile.ir.loops import Body, Statement, Store, expressions_of, map_expressions, with_inner
+from nbgrad.compile.ir.node import TRUE, Node, all_of, conjuncts, iota, walk
+from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter, Rules
+
+shuffles = Rules()
+
+
+def _lane_stride(read: Node) -> int | None:
+    """The distance between the elements of an unmasked gather, if it is constant."""
+    if read.op is not Op.READ or len(read.inputs) != 3 or read.inputs[1] is not TRUE:
+        return None
+    terms = linear_form(read.inputs[2]).terms
+    return next(iter(terms.values())) if [term.op for term in terms] == [Op.IOTA] else None
+
+
+def _dense(read: Node, offset: int, mask: Node = TRUE) -> Node:
+    """The vector that starts `offset` elements after a gather's first."""
+    first = read.inputs[0] + linear_form(read.inputs[2]).offset
+    return Node(Op.READ, read.dtype, (simplify_index(first + offset), mask), read.arg, read.shape)
+
+
+def _shuffle(first: Node, second: Node, lanes: Sequence[int]) -> Node:
+    return Node(Op.SHUFFLE, first.dtype, (first, second), tuple(lanes), first.shape)
+
+
+def _lanes(vector: Node) -> int:
+    (lanes,) = vector.shape
+    assert isinstance(lanes, int)
+    return lanes
+
+
+@shuffles.rule(Op.READ)
+def read_backwards(read: Node) -> Node | None:
+    """a[i - iota(n)] → a[i - n + 1 :+ n], reversed"""
+    if _lane_stride(read) != -1:
+        return None
+    forwards = _dense(read, 1 - _lanes(read))
+    return _shuffle(forwards, forwards, range(_lanes(read))[::-1])
+
+
+@shuffles.rule(Op.READ)
+def read_every_other(read: Node) -> Node | None:
+    """a[i + 2·iota(n)] → alternate lanes of a[i :+ n] and a[i + n - 1 :+ n]"""
+    if len(read.inputs) != 3 or _lane_stride(read.with_inputs((read.inputs[0], TRUE, read.inputs[2]))) != 2:
+        return None
+    lanes = _lanes(read)  # the second vector overlaps the first by one, so as to end on the last element wanted
+    halves = []
+    for offset in (0, lanes - 1):
+        if (mask := _spread(read.inputs[1], lanes, offset)) is None:
+            return None
+        halves.append(_dense(read, offset, mask))
+    return _shuffle(halves[0], halves[1], [at + (at >= lanes) for at in range(0, 2 * lanes, 2)])
+
+
+def _spread(mask: Node, lanes: int, offset: int) -> Node | None:
+    """Given the mask of a run of lanes that are two elements apart, that of the elements from its first to its last."""
+    lane, tests = iota(lanes), []
+    for test in conjuncts(mask):
+        if test.shape:
+            slack = margin(test) if is_index_comparison(test) else LinearForm({})
+            if [term for term in slack.terms if term.shape] != [lane]:
+                return None
+            step = slack.terms[lane]
+            reach = slack.plus(LinearForm({lane: step}), -1).node // abs(step) * 2
+            test = simplify_index(lane + offset <= reach if step < 0 else -reach <= lane + offset)
+        tests.append(test)
+    return all_of(tests)
+
+
+def transpose_tiles(body: Body) -> Body:
+    """Where a run of statements reads n neighbouring columns of n rows, read the rows and transpose them."""
+    result: list[Statement] = []
+    for is_store, statements in groupby(body, lambda statement: isinstance(statement, Store)):
+        run = tuple(with_inner(statement, transpose_tiles) for statement in statements)
+        columns = _transposed_columns(run) if is_store else {}
+        result += map_expressions(run, Rewriter(NO_RULES, columns)) if columns else run
+    return tuple(result)
+
+
+def _transposed_columns(stores: Body) -> dict[Node, Node]:
+    written = {write.array for store in stores if isinstance(store, Store) for write in store.writes}
+    families: dict[tuple[Array, Node, Node], dict[int, Node]] = defaultdict(dict)
+    for read in walk(node for store in stores for node in expressions_of(store)):
+        if _lane_stride(read) and read.arg not in written and _lanes(read) in (4, 8, 16):
+            first = linear_form(read.inputs[0])
+            families[read.argument(Array), LinearForm(first.terms).node, read.inputs[2]][first.offset] = read
+    replacements: dict[Node, Node] = {}
+    for family in families.values():
+        for start, read in sorted(family.items()):
+            lanes, stride = _lanes(read), _lane_stride(read) or 0
+            if read not in replacements and all(start + step in family for step in range(lanes)):
+                columns = _transpose([_dense(read, row * stride) for row in range(lanes)])
+                replacements.update((family[start + step], column) for step, column in enumerate(columns))
+                record_step(
+                    "transpose_tile", "n gathers of neighbouring columns → n rows, transposed", read, columns[0]
+                )
+    return replacements
+
+
+def _transpose(rows: list[Node]) -> list[Node]:
+    """Each round exchanges one bit of the row's number with the same bit of the lane's."""
+    size, rows = len(rows), list(rows)
+    for bit in (1 << power for power in range(size.bit_length() - 1)):
+        for top in (row for row in range(size) if not row & bit):
+            pair = rows[top], rows[top + bit]
+            rows[top] = _shuffle(*pair, [size + lane - bit if lane & bit else lane for lane in range(size)])
+            rows[top + bit] = _shuffle(*pair, [size + lane if lane & bit else lane + bit for lane in range(size)])
+    return rows

@@ -1,0 +1,204 @@
+"""A kernel's memory: the tensors that it is given, and the arrays that it makes for itself."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from nbgrad.compile.custom.statements import Index, filled
+from nbgrad.compile.ir.custom import KernelMistake
+from nbgrad.compile.ir.dtype import FLOAT32, DType
+from nbgrad.compile.ir.indices import simplify_index
+from nbgrad.compile.ir.kernel import Array, Memory, Mode
+from nbgrad.compile.ir.node import Node, all_of, constant
+from nbgrad.compile.ir.size import largest
+from nbgrad.lang.elementwise import Function, Traced, Writable, apply
+from nbgrad.lang.recorder import recorder
+from nbgrad.lang.scalars import Accumulator, Scalar, innermost, to_element, to_index, to_scalar
+from nbgrad.lang.source_text import name_given
+from nbgrad.lang.tiles import Span, Tile, View, is_whole, new_registers
+from nbgrad.tensor.dtypes import DTypeLike, dtype_of_number, to_dtype
+
+_MOST_BYTES = 1 << 30
+
+
+class Buffer(Writable):
+    """An array inside a kernel. `a[i, j]` is an element, and `a[i : i + 16, :]` a tile."""
+
+    def __init__(self, array: Array) -> None:
+        self.array, self.dtype = array, array.dtype
+        self.shape = tuple(map(largest, array.shape))
+        self.ndim = len(self.shape)
+        self.what = f"the whole of {array.name}"
+
+    def __repr__(self) -> str:
+        return f"<buffer {self.array.name}: {self.dtype.name}{list(self.shape)}>"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise KernelMistake(f"{self.array.name} has no axes, and so no length.")
+        return self.shape[0]
+
+    def numel(self) -> int:
+        """How many elements it has."""
+        return math.prod(self.shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        items = self._items(index)
+        if any(isinstance(item, slice) for item in items):
+            return self._view(items)
+        current, position = recorder(), self._position(items)
+        value = current.element(self.array, position, self._checked(position, "reads"))
+        return Scalar(current.snapshot(self.array, value), current.scope)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        items = self._items(index)
+        if any(isinstance(item, slice) for item in items):
+            return self._view(items).load(value)
+        position, element = self._position(items), to_element(value, self.dtype, self.array.name)
+        recorder().write(self.array, position, self._checked(position, "writes"), element)
+
+    def get(self, *index: Any, default: Any = 0) -> Scalar:
+        """The element at an index, or `default` where that is outside the array. No index counts from the end."""
+        items = self._items(index[0] if len(index) == 1 else index)
+        current, position = recorder(), tuple(to_index(item, "an index") for item in items)
+        inside, other = all_of(current.doubts(self.array, position)), to_element(default, self.dtype, self.array.name)
+        return Scalar(current.snapshot(self.array, current.element(self.array, position, inside, other)), current.scope)
+
+    def _items(self, index: Any) -> Sequence[Any]:
+        items, name = list(index) if isinstance(index, tuple) else [index], self.array.name
+        if self.array not in recorder().homes:
+            raise KernelMistake(f"{name} belongs to another kernel.")
+        if (at := next((at for at, item in enumerate(items) if item is ...), None)) is not None:
+            items[at : at + 1] = [slice(None)] * (self.ndim - len(items) + 1)
+        elif len(items) == 1 and is_whole(items[0]) and self.ndim:
+            items *= self.ndim
+        if len(items) != self.ndim:
+            example = ", ".join("ijklmnpq"[: self.ndim]) or "()"
+            raise KernelMistake(
+                f"{name} has the shape {self.shape}, so it takes one index for each of its {self.ndim} axes, as in "
+                f"{name}[{example}], but it was given {len(items)}."
+            )
+        return items
+
+    def _position(self, items: Sequence[Any]) -> Index:
+        return tuple(_from_front(item, size) for item, size in zip(items, self.shape, strict=True))
+
+    def _checked(self, position: Index, verb: str) -> Node:
+        current = recorder()
+        tests = current.doubts(self.array, position)
+        for axis, test in enumerate(tests):
+            current.check(self.array, axis, position[axis], test, verb)
+        return all_of(tests)
+
+    # As a tile.
+
+    def _view(self, items: Sequence[Any]) -> View:
+        current = recorder()
+        spans = [
+            _span(item, size) if isinstance(item, slice) else None for item, size in zip(items, self.shape, strict=True)
+        ]
+        if sum(span is not None for span in spans) > 2:
+            raise KernelMistake(f"a tile has one or two axes. Give the other axes of {self.array.name} an index.")
+        corner = tuple(
+            span.start if span else _from_front(*pair) for span, *pair in zip(spans, items, self.shape, strict=True)
+        )
+        for axis, test in enumerate(current.doubts(self.array, corner)):
+            if spans[axis] is None:
+                current.check(self.array, axis, corner[axis], test, "takes a tile from")
+        return View(
+            self.array, corner, {axis: span for axis, span in enumerate(spans) if span}, innermost(current.scopes)
+        )
+
+    def as_operand(self) -> Any:
+        return self[...]
+
+    def update(self, function: Function, other: Any) -> None:
+        self[...] = apply(function, self, other)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self[...], name) if self.ndim and hasattr(View, name) else super().__getattr__(name)
+
+    def __matmul__(self, other: Any) -> Any:
+        return self[...] @ other
+
+
+def _from_front(item: Any, size: int) -> Node:
+    """A Python int may count from the end. A value of the kernel may not, since there it is more often a mistake."""
+    is_from_end = not isinstance(item, Traced) and hasattr(item, "__index__") and -size <= item < 0
+    return to_index(item + size if is_from_end else item, "an index")
+
+
+def _span(item: slice, size: int) -> Span:
+    start = constant(0) if item.start is None else _from_front(item.start, size)
+    stop = constant(size) if item.stop is None else _from_front(item.stop, size)
+    step = 1 if item.step is None else operator.index(item.step)
+    if step < 1:
+        raise KernelMistake("a tile's step must be positive.")
+    length = simplify_index((stop - start + (step - 1)) // step)
+    if not length.is_constant or length.value < 1:
+        raise KernelMistake(
+            "a tile's size is fixed when the kernel is built, and is at least 1, as in a[i : i + 16]. It may hang over "
+            "the array's edge: there it reads zeros and writes nothing."
+        )
+    return Span(start, length.value, step)
+
+
+def _shape(given: int | Sequence[int], dtype: DType) -> tuple[int, ...]:
+    sizes = given if isinstance(given, Sequence) else (given,)
+    if any(isinstance(size, Traced | float) or size < 1 for size in sizes):
+        raise KernelMistake(f"an array's sizes must be Python ints, of 1 or more, but these are {given}.")
+    shape = tuple(map(operator.index, sizes))
+    if math.prod(shape) * dtype.itemsize > _MOST_BYTES:
+        raise KernelMistake(f"an array of the shape {shape} is over 1 GB. Pass a tensor as another output instead.")
+    return shape
+
+
+def _dtype(given: DTypeLike) -> DType:
+    if isinstance(given, int):
+        raise KernelMistake("a shape is one argument, as in (16, 16). The second is the dtype.")
+    return to_dtype(given)
+
+
+def accumulator(start: Any = 0.0, dtype: DTypeLike | None = None) -> Accumulator:
+    """A variable that keeps its value from one iteration to the next. Its dtype is that of `start`, unless given."""
+    current = recorder()
+    own = dtype_of_number(start) if isinstance(start, int | float) else to_scalar(start).dtype
+    name = current.fresh(name_given(), "acc")
+    array = current.declare(name, own if dtype is None else to_dtype(dtype), (), Memory.SCRATCH, current.scope)
+    result = Accumulator(array)
+    result.set(start)
+    return result
+
+
+def local(shape: int | Sequence[int], dtype: DTypeLike = FLOAT32, fill: Any = 0) -> Buffer:
+    """An array for the iteration or the thread that makes it, full of `fill`. A small one lives in registers."""
+    current, dtype = recorder(), _dtype(dtype)
+    array = current.declare(
+        current.fresh(name_given(), "held"), dtype, _shape(shape, dtype), Memory.SCRATCH, current.scope
+    )
+    current.emit(*filled(array, to_element(fill, dtype, array.name), as_vectors=not current.loops(Mode.VECTOR)))
+    return Buffer(array)
+
+
+def shared(shape: int | Sequence[int], dtype: DTypeLike = FLOAT32) -> Buffer:
+    """An array that all of a block's threads can reach. It starts with no particular contents."""
+    current, dtype = recorder(), _dtype(dtype)
+    inner = current.loops(Mode.THREADS, Mode.VECTOR)
+    home = current.scopes[inner[0].depth - 1] if inner else current.scope
+    return Buffer(
+        current.declare(current.fresh(name_given(), "common"), dtype, _shape(shape, dtype), Memory.SHARED, home)
+    )
+
+
+def registers(shape: Sequence[int], dtype: DTypeLike = FLOAT32, fill: Any = 0) -> Tile:
+    """A tile of (rows, columns) that is spread over a block's registers, full of `fill`."""
+    dtype = _dtype(dtype)
+    sizes = _shape(shape, dtype)
+    if len(sizes) != 2:
+        raise KernelMistake(f"a register tile has rows and columns, but this shape is {sizes}. A column is (rows, 1).")
+    tile = new_registers((sizes[0], sizes[1]), dtype, recorder().scope)
+    tile.load(fill)
+    return tile

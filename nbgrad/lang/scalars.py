@@ -1,0 +1,211 @@
+"""One value inside a kernel: a loop's position, an element, or arithmetic on those."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbgrad.compile.ir.custom import KernelMistake
+from nbgrad.compile.ir.dtype import BOOL, INDEX, INT32, INT64, UINT64, DType
+from nbgrad.compile.ir.indices import simplify_index
+from nbgrad.compile.ir.kernel import Array
+from nbgrad.compile.ir.node import TRUE, Node, constant, in_order
+from nbgrad.compile.ir.op import ELEMENTWISE, Op
+from nbgrad.lang.elementwise import Function, Method, Traced, Writable, apply, is_plain, refuse_operand
+from nbgrad.lang.recorder import Scope, recorder
+from nbgrad.tensor.dtypes import CATEGORY, dtype_of_number
+from nbgrad.tensor.mode import Tracking, mode
+from nbgrad.tensor.tensor import Tensor, handle, value_in
+from nbgrad.tensor.value import SAME_BYTES, Mark, Value
+
+_ON_INDICES: dict[Any, Op] = {operator.add: Op.ADD, operator.sub: Op.SUB, operator.mul: Op.MUL, operator.neg: Op.NEG}
+_ON_INDICES |= {operator.floordiv: Op.FLOOR_DIV, operator.mod: Op.MOD, "maximum": Op.MAX, "minimum": Op.MIN}
+_ON_INDICES |= {operator.lt: Op.LT, operator.le: Op.LE, operator.eq: Op.EQ, operator.ne: Op.NE}
+#: A 64-bit integer is brought within this of 0 before it serves as an index, so that no address overflows.
+_FARTHEST = 1 << 47
+
+
+class Scalar(Traced):
+    """A number that exists once the kernel runs. It has a tensor's operators and elementwise functions."""
+
+    def __init__(self, node: Node, scope: Scope) -> None:
+        self.node, self.scope = node, scope
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype.name} inside a kernel: it has no value until the kernel runs>"
+
+    def __hash__(self) -> int:
+        raise KernelMistake(
+            f"a dict or a set cannot look up {self.what}, which has no value until the kernel runs. Pass the table as "
+            "a tensor, and index that."
+        )
+
+    @property
+    def dtype(self) -> DType:
+        return as_data(self.node).dtype
+
+    def as_operand(self) -> Scalar:
+        require_open(self.scope)
+        return self
+
+    @classmethod
+    def combine(cls, function: Function, operands: Sequence[Any]) -> Scalar:
+        scopes = [operand.scope for operand in operands if isinstance(operand, Scalar)]
+        nodes = [x.node if isinstance(x, Scalar) else x if is_plain(x) else refuse_operand(x) for x in operands]
+        node = on_indices(function, nodes)
+        return Scalar(_as_tensors_would(function, nodes) if node is None else node, innermost(scopes))
+
+
+def innermost(scopes: Sequence[Scope]) -> Scope:
+    return max(scopes, key=lambda scope: scope.depth)
+
+
+def require_open(scope: Scope) -> None:
+    scopes = recorder().scopes
+    if scope.depth >= len(scopes) or scopes[scope.depth] is not scope:
+        raise KernelMistake(
+            f"this uses a value from inside {scope if scope.depth else 'another kernel'}, which has ended. To bring a "
+            "value out, make `total = lang.accumulator(0.0)` beforehand, and inside write `total += x` or "
+            f"`total.set(x)`.{scope.line.quoted * bool(scope.depth)}"
+        )
+
+
+def on_indices(function: Function, operands: Sequence[Any]) -> Node | None:
+    """Exact arithmetic on positions, whose bounds are what proves an access safe. None if it is not that."""
+    name = function.name if isinstance(function, Method) and not function.keywords else function
+    condition, operands = (operands[0], operands[1:]) if name == "where" else (None, operands)
+    if not any(isinstance(x, Node) and x.dtype is INDEX for x in operands):
+        return None
+    if not all(type(x) is int or (isinstance(x, Node) and _is_exact(x.dtype)) for x in operands):
+        return None
+    first, *rest = (x.cast(INDEX) if isinstance(x, Node) else constant(x) for x in operands)
+    amount = operands[-1] if type(operands[-1]) is int and operands[-1] >= 0 else None
+    if isinstance(condition, Node) and len(rest) == 1:
+        result = condition.cast(BOOL).where(first, *rest)
+    elif name in _ON_INDICES and len(rest) == (name is not operator.neg):
+        result = first.apply(_ON_INDICES[name], *rest)
+    elif amount is not None and amount < 63 and name in (operator.lshift, operator.rshift):
+        result = first * (1 << amount) if name is operator.lshift else first // (1 << amount)
+    elif amount is not None and name is operator.and_ and amount & (amount + 1) == 0:
+        result = first % (amount + 1)
+    else:
+        return None
+    fits = all(x.dtype is not INDEX or x.bounds.within(-(2**62), 2**62) for x in (result, *result.inputs))
+    return simplify_index(result) if fits else None
+
+
+def _is_exact(dtype: DType) -> bool:
+    return dtype is INDEX or (dtype.is_integer and dtype.bits <= 32)
+
+
+def as_data(node: Node) -> Node:
+    """A position as an integer of a tensor's dtype."""
+    return node if node.dtype is not INDEX else node.cast(INT32 if node.bounds.within(-(2**31), 2**31) else INT64)
+
+
+def _as_tensors_would(function: Function, operands: Sequence[Any]) -> Node:
+    """Call a function on tensors that stand for the nodes, and read back what it recorded."""
+    nodes: dict[Value, Node] = {}
+
+    def stand_in(node: Node) -> Any:
+        value = Value(Mark.ABSENT, node.dtype, (1,), (), "an element inside a kernel has no value yet", "NULL")
+        nodes[value] = node
+        return handle(value)
+
+    outer, mode.trace = mode.trace, None
+    try:
+        with Tracking(False):
+            found = function(*(stand_in(as_data(x)) if isinstance(x, Node) else x for x in operands))
+    finally:
+        mode.trace = outer
+    result = value_in(found) if isinstance(found, Tensor) else refuse_operand(operands[-1])
+    for value in in_order([result], lambda value: value.inputs):
+        inputs = tuple(nodes[operand] for operand in value.inputs)
+        if value.op is Op.CONSTANT:
+            nodes[value] = constant(value.arg, value.dtype)
+        elif value.op in SAME_BYTES or value.op is Op.EXPAND:
+            nodes[value] = inputs[0]
+        elif isinstance(value.op, Op) and value.op in ELEMENTWISE:
+            nodes[value] = Node(value.op, value.dtype, inputs)
+        elif value not in nodes:
+            raise KernelMistake("only numbers, and values of the kernel, can be given to an elementwise function here.")
+    return nodes[result]
+
+
+def to_scalar(given: Any) -> Scalar:
+    """A value, or a Python number, as it is at this moment."""
+    given = (
+        given.item() if isinstance(given, np.generic) else given.as_operand() if isinstance(given, Traced) else given
+    )
+    if isinstance(given, int | float):
+        dtype = INDEX if type(given) is int and abs(given) < 2**62 else dtype_of_number(given)
+        return Scalar(constant(given, dtype), recorder().scopes[0])
+    return given if isinstance(given, Scalar) else refuse_operand(given)
+
+
+def to_index(given: Any, use: str) -> Node:
+    node = to_scalar(given).node
+    if not node.dtype.is_integer:
+        cure = "Use // in place of /, or x.int()." if node.dtype.is_float else "Use lang.when for a condition."
+        raise KernelMistake(f"{use} must be an integer, but this is a {node.dtype.name}. {cure}")
+    return simplify_index(_as_index(node))
+
+
+def _as_index(node: Node) -> Node:
+    is_bounding = node.op in (Op.MIN, Op.MAX) or (node.op is Op.MOD and _is_exact(node.dtype))
+    if is_bounding and node.inputs[1].is_constant and abs(node.inputs[1].value) < _FARTHEST:  # and so is a proof
+        return _as_index(node.inputs[0]).apply(node.op, node.inputs[1].value)
+    if _is_exact(node.dtype):
+        return node.cast(INDEX)
+    node = node.apply(Op.MIN, _FARTHEST) if node.dtype is UINT64 else node
+    return node.cast(INDEX).apply(Op.MAX, -_FARTHEST).apply(Op.MIN, _FARTHEST)
+
+
+def to_element(given: Any, dtype: DType, name: str) -> Node:
+    """A value to store in an array of this dtype and name."""
+    given = given.item() if isinstance(given, np.generic) else given
+    if isinstance(given, int | float):
+        if not dtype.is_float and not (dtype.lowest <= given <= dtype.highest and given == int(given)):
+            raise KernelMistake(f"{name} holds {dtype.name}, and {given} does not fit in that.")
+        return constant(given, dtype)
+    node = as_data(to_scalar(given).node)
+    if CATEGORY[node.dtype.kind] > CATEGORY[dtype.kind]:
+        raise KernelMistake(
+            f"{name} holds {dtype.name}, so it would lose part of this {node.dtype.name}. Give {name} that dtype, "
+            f"or say that you mean it with x.cast(dtypes.{dtype.name})."
+        )
+    return node.cast(dtype)
+
+
+class Accumulator(Writable):
+    """A variable of the kernel. Change it with `+=` and its kin, or with `set`."""
+
+    def __init__(self, array: Array) -> None:
+        self.array, self.dtype = array, array.dtype
+
+    def __repr__(self) -> str:
+        return f"<accumulator {self.array.name}: {self.dtype.name}>"
+
+    def get(self) -> Scalar:
+        """The value that it has now, which later changes do not reach."""
+        current = recorder()
+        return Scalar(current.snapshot(self.array, current.element(self.array, (), TRUE)), current.scope)
+
+    as_operand = get
+
+    def set(self, value: Any) -> None:
+        """Give it a new value."""
+        node, name = None if is_plain(value) else to_scalar(value).node, self.array.name
+        is_wider = node is not None and node.dtype is not INDEX and node.dtype.bits > max(self.dtype.bits, 32)
+        if node is not None and is_wider and node.dtype.is_float == self.dtype.is_float:
+            raise KernelMistake(
+                f"{name} holds {self.dtype.name}, so it would lose part of this {node.dtype.name}. "
+                f"Make it with lang.accumulator(0, dtypes.{node.dtype.name})."
+            )
+        recorder().write(self.array, (), TRUE, to_element(value, self.dtype, name))
+
+    def update(self, function: Function, other: Any) -> None:
+        self.set(apply(function, self, other))

@@ -1,0 +1,71 @@
+"""Compares a report's kernels with the interpreter, and one report's results with another's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbgrad.report.kernel_check import KernelCheck, check_launch
+from nbgrad.report.kernels import Row
+from nbgrad.report.record import Record
+from nbgrad.report.run import CannotRun, Run
+
+Results = list[NDArray[Any]]
+_CHUNK = 1 << 20
+
+
+def check_rows(rows: Sequence[Row]) -> dict[int, KernelCheck]:
+    """For each row, by its number, how the first of its launches did. The others run the same code."""
+    steps: dict[Run, set[int]] = {}
+    for row in rows:
+        if not row.kernel.run.has_values:
+            raise CannotRun(f"there are no results to check: nothing is computed on {row.kernel.device}.")
+        steps.setdefault(row.kernel.run, set()).add(row.kernel.step)
+    checks = {run: check_launch(run.scratch_plan, run.held_inputs(), run.scalars, only) for run, only in steps.items()}
+    return {row.number: checks[row.kernel.run][row.kernel.step] for row in rows}
+
+
+def results_of(record: Record, is_shared: bool) -> Results | None:
+    """What a report's work gives when it is launched again, or None if it cannot be.
+
+    Reports of one captured graph are shared: they have the same schedules, and read the same buffers. Of any other
+    report only the last schedule counts, and only if it left its inputs as they were.
+    """
+    runs = record.runs if is_shared else [launch.run for launch in record.launches[-1:]]
+    if not runs or any(not run.has_values or (run.memory.overwritten and not is_shared) for run in runs):
+        return None
+    results = []
+    for run in runs:
+        try:
+            buffers = dict(zip(run.scratch_plan.positions, run.launch_again()[1], strict=True))
+        except CannotRun:
+            return None
+        for position in run.schedule.graph.outputs:
+            node = run.schedule.graph.nodes[position]
+            results.append(buffers[position].read(node.dtype.numpy, run.measure(node.shape, run.scalars)))
+    return results
+
+
+def largest_difference(expected: Results | None, found: Results | None) -> float | None:
+    """None if they differ in shape. NaNs and infinities that agree make no difference, and others an infinite one.
+
+    >>> largest_difference([np.array([1.0, np.nan, np.inf])], [np.array([1.5, np.nan, np.inf])])
+    0.5
+    """
+    if expected is None or found is None or [x.shape for x in expected] != [x.shape for x in found]:
+        return None
+    largest = 0.0
+    for one, other in zip(expected, found, strict=True):
+        for start in range(0, one.size, _CHUNK):
+            left, right = (_widened(x.reshape(-1)[start : start + _CHUNK]) for x in (one, other))
+            differs = (left != right) & ~(np.isnan(left) & np.isnan(right))
+            gaps = np.abs(left[differs] - right[differs])
+            largest = max(largest, np.inf if np.isnan(gaps).any() else float(gaps.max(initial=0)))
+    return largest
+
+
+def _widened(values: NDArray[Any]) -> NDArray[Any]:
+    return values.astype(np.longdouble if values.dtype.kind in "iu" and values.itemsize == 8 else np.float64)

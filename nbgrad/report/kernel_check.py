@@ -1,0 +1,250 @@
+"""Compares what each kernel of a launch computes on its device with what the interpreter says that it should.
+
+Each kernel is judged on the inputs that it really had, so one kernel's rounding is not held against the next.
+A hand-written kernel has no formula to interpret, and is compared with the simulator.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from nbgrad.compile.interpret.elementwise import Array
+from nbgrad.compile.interpret.errors import Estimate, distance
+from nbgrad.compile.interpret.graph import measuring, name_values
+from nbgrad.compile.interpret.sampling import CHUNK, Sampler
+from nbgrad.compile.interpret.tolerance import allowance, usual_tolerance
+from nbgrad.compile.ir.custom import Custom
+from nbgrad.compile.ir.dtype import Number
+from nbgrad.compile.ir.graph import InvalidProgram
+from nbgrad.compile.ir.log import untraced
+from nbgrad.compile.ir.node import Node
+from nbgrad.compile.ir.op import Op
+from nbgrad.compile.memory import Place, nbytes_of
+from nbgrad.compile.schedule import Call
+from nbgrad.compile.target import Target
+from nbgrad.devices.buffer import Buffer
+from nbgrad.devices.device import Copy, Dispatch, Script
+from nbgrad.report.bisection import levels_of, run_level
+from nbgrad.runtime.distributed.executable import ShardedPlan
+from nbgrad.runtime.executable import Executable, Plan, load
+
+#: Sampling a kernel stops once the interpreter has computed this many values, or has this many to compare.
+#: A count, unlike a clock, gives the same report each time.
+_MOST_WORK, _MOST_ELEMENTS = 20_000_000, 1 << 20
+#: A kernel that fails is interpreted after each pass, if its `work` is at most this.
+_MOST_WORK_TO_RETRACE = 50_000
+#: Outputs start full of this byte, so that one that is not written cannot pass on what its memory last held.
+_FILLER = 0x5B
+
+_Shapes = Mapping[str, tuple[int, ...]]  # of a kernel's outputs, by name
+
+
+@dataclass(frozen=True)
+class KernelCheck:
+    """`error` and `tolerance` are those of the element with the largest error: among those that fail, if any do."""
+
+    passed: bool
+    error: float
+    tolerance: float
+    compared: int
+    elements: int
+    detail: str = ""
+    first_wrong: str | None = None  # the opt or the pass after which the interpreter, too, gets the wrong value
+    judge: str = "interpreter"
+
+    def __str__(self) -> str:
+        if not self.passed:
+            blame = f" It first goes wrong in the step {self.first_wrong}." if self.first_wrong else ""
+            return f"WRONG: {self.detail}{blame}"
+        if not self.compared:
+            return f"not checked: {self.detail}"
+        extent = (
+            f"all {self.elements:,}" if self.compared == self.elements else f"{self.compared:,} of {self.elements:,}"
+        )
+        closeness = f"within {self.error:.2g} ({self.tolerance:.2g} is allowed)" if self.error else "exactly"
+        return f"agrees with the {self.judge} {closeness}, on {extent} elements"
+
+
+class _Sample(NamedTuple):
+    output: int
+    elements: Array
+    expected: Estimate
+
+
+def check_launch(
+    plan: Plan, inputs: Sequence[Buffer], scalars: Sequence[Number], only: Collection[int] | None = None
+) -> tuple[KernelCheck, ...]:
+    """Run a plan's kernels again, on outputs of their own, and give a verdict on each. `inputs` are only read.
+
+    With `only`, the calls that have other numbers are not compared, and none runs after the last that is.
+    On several devices, it is the first local one's kernels that are compared.
+    """
+    executable = plan.executable
+    calls = executable.schedule.calls
+    last_use = {node: number for number, call in enumerate(calls) for node in (*call.outputs, *call.inputs)}
+    received: Mapping[Node, Buffer] = {}
+    if isinstance(plan, ShardedPlan):
+        inputs, received = plan.seen_by_first(inputs, scalars)
+    buffers = {node: inputs[node.argument(int)] for node in last_use if node.op is Op.INPUT}
+    buffers |= {node: buffer for node, buffer in received.items() if node in last_use}
+    variables = name_values(executable.graph.variables, scalars)
+    wanted = range(len(calls)) if only is None else only
+    checks = [_unchecked("it was not asked for.")] * len(calls)
+    for number, call in enumerate(calls[: max(wanted, default=-1) + 1]):
+        if not _rerun(executable, number, buffers, scalars):
+            stray = "an index is out of range, in the inputs as they are now."
+            checks[number:] = [_unchecked(stray, _elements(later, variables)) for later in calls[number:]]
+            break
+        if number in wanted:
+            checks[number] = _judge(call, buffers, variables)
+        for node in (*call.inputs, *call.outputs):
+            if last_use[node] == number:
+                buffers.pop(node, None)
+    return tuple(checks)
+
+
+def _unchecked(reason: str, elements: int = 0) -> KernelCheck:
+    return KernelCheck(True, 0.0, 0.0, 0, elements, reason)
+
+
+def _elements(call: Call, variables: dict[str, Number]) -> int:
+    return sum(math.prod(measuring(variables)(node.shape)) for node in call.outputs)
+
+
+def _rerun(executable: Executable, step: int, buffers: dict[Node, Buffer], scalars: Sequence[Number]) -> bool:
+    """Run one call, adding its outputs to `buffers`, and say whether its indices were in range."""
+    call, binary = executable.schedule.calls[step], executable.binary.kernels[executable.binary.steps[step].kernel]
+    device, variables = executable.device, call.kernel.loops.variables
+    scalars = call.scalars(dict(zip(executable.graph.variables, scalars, strict=True)))
+    sizes = [*map(nbytes_of, call.outputs), *(array.nbytes for array in call.kernel.workspace)]
+    fresh = [device.allocate(nbytes) for nbytes in sizes]
+    for buffer, nbytes in zip(fresh, sizes, strict=True):
+        buffer.write(np.broadcast_to(np.uint8(_FILLER), nbytes))
+    arguments = [*(buffers[node] for node in call.inputs), *fresh]
+    places = tuple(map(Place, range(len(arguments))))
+    commands: list[Dispatch | Copy] = [
+        Copy(places[call.inputs.index(base)], places[len(call.inputs) + call.outputs.index(output)], nbytes_of(base))
+        for output, base in call.starts.items()
+    ]
+    passed = places[: len(call.kernel.formula.inputs)] + places[len(call.inputs) :]
+    commands.append(Dispatch(binary, passed, tuple(range(len(variables)))))
+    script = Script(tuple(commands), len(arguments), tuple(variable.dtype for variable in variables), None)
+    buffers.update(zip(call.outputs, fresh, strict=False))
+    return load(device, script, executable.threads).job(arguments, scalars).run() is None
+
+
+def _judge(call: Call, buffers: dict[Node, Buffer], variables: dict[str, Number]) -> KernelCheck:
+    measure, formula = measuring(variables), call.kernel.formula
+
+    def read(node: Node) -> Array:
+        return buffers[node].read(node.dtype.numpy, (math.prod(measure(node.shape)),))
+
+    inputs, found = {node: read(node) for node in call.inputs}, [read(node) for node in call.outputs]
+    shapes = {array.name: measure(node.shape) for array, node in zip(formula.outputs, call.outputs, strict=True)}
+    if not any(map(len, found)):
+        return _unchecked("it stores no elements.")
+    if isinstance(formula, Custom):
+        operands = [inputs[node] for node in call.inputs]
+        return replace(_ask_simulator(formula, call.kernel.target, operands, found, shapes), judge="simulator")
+    samples = list(_samples(Sampler(inputs, variables), call, [len(values) for values in found]))
+    check = _compare(samples, found, shapes)
+    if check.passed or call.kernel.work > _MOST_WORK_TO_RETRACE:
+        return check
+    return replace(check, first_wrong=_first_wrong(call, inputs, variables, samples))
+
+
+def _compare(samples: list[_Sample], found: Sequence[Array], shapes: _Shapes) -> KernelCheck:
+    compared, elements = sum(len(sample.elements) for sample in samples), sum(map(len, found))
+    fails, error, tolerance, number, at = _worst(samples, found)
+    if not fails:
+        return KernelCheck(True, error, tolerance, compared, elements)
+    output, chosen, expected = samples[number]
+    name, shape = list(shapes.items())[output]
+    index = np.unravel_index(chosen[at], shape)
+    place = name + (f"[{', '.join(map(str, index))}]" if index else "")
+    detail = f"{place} is {found[output][chosen[at]]}, and should be {expected.value[at]}"
+    detail += f" ± {tolerance:.2g}." if tolerance else "."
+    return KernelCheck(False, error, tolerance, compared, elements, detail)
+
+
+def _ask_simulator(
+    custom: Custom, target: Target, operands: Sequence[Array], found: Sequence[Array], shapes: _Shapes
+) -> KernelCheck:
+    from nbgrad.devices.simulator.threads import KernelError
+    from nbgrad.report.simulated_check import is_quick_to_simulate, simulate  # few checks need these
+
+    elements = sum(map(len, found))
+    if custom.payload is not None:
+        return _unchecked("it is raw source, which the simulator cannot read. Use grade, or --against.", elements)
+    if not is_quick_to_simulate(custom):
+        return _unchecked("it would take the simulator too long. Check it on smaller tensors.", elements)
+    try:
+        simulated = simulate(custom, operands, target)
+    except KernelError as problem:
+        return KernelCheck(False, math.inf, 0.0, 0, elements, str(problem))
+    if simulated is None:
+        return KernelCheck(False, math.inf, 0.0, 0, elements, "on the simulator, one of its indices is out of range.")
+    loosest = max(usual_tolerance(array.dtype) for array in (*custom.inputs, *custom.outputs))
+    samples = [
+        _Sample(number, np.arange(len(values)), Estimate(values, allowance(values, loosest * array.dtype.is_float)))
+        for number, (array, values) in enumerate(zip(custom.outputs, simulated, strict=True))
+        if len(values)
+    ]
+    check = _compare(samples, found, shapes)
+    return check if check.passed else replace(check, detail=f"by the simulator, {check.detail}")
+
+
+def _samples(sampler: Sampler, call: Call, sizes: list[int]) -> Iterator[_Sample]:
+    """Batches of each output's elements, that grow until all are done or the work is spent."""
+    budget = _MOST_WORK // max(len(sizes), 1)
+    # Some work, such as a mean of everything, is shared by all elements. The first batch must be worth that alone.
+    first = min(max(budget * sum(sizes) // (100 * call.kernel.work + 1), 2), 256)
+    for output, (node, size) in enumerate(zip(call.outputs, sizes, strict=True)):
+        # Steps of the golden ratio, back from the last element, spread evenly and come to every element once.
+        step = next(step for step in range(int(size * 0.618), 2 * size + 2) if math.gcd(step, size) == 1)
+        done, batch, begun = 0, first, sampler.work
+        while done < min(size, _MOST_ELEMENTS) and batch:
+            elements = (size - 1 - done * step % size - np.arange(min(batch, size - done)) * step) % size
+            expected = sampler(node, elements)
+            if any(opt.action == "skip" for opt in call.kernel.opts):  # a tile that is left out spreads no NaN
+                expected = Estimate(
+                    expected.value, np.where(expected.value != expected.value, math.inf, expected.slack)
+                )
+            yield _Sample(output, elements, expected)
+            done, spent = done + len(elements), sampler.work - begun
+            batch = min(8 * batch, CHUNK, max(budget - spent, 0) * done // spent)
+
+
+def _worst(samples: list[_Sample], found: Sequence[Array]) -> tuple[bool, float, float, int, int]:
+    """Whether the worst element fails, its error and tolerance, its sample's number, and its place in that.
+
+    Of elements that are equally bad it is the first, so the order of sampling does not show.
+    """
+    candidates = []
+    for number, (output, elements, expected) in enumerate(samples):
+        errors, slack = distance(found[output].reshape(-1)[elements], expected.value), expected.slack
+        failing = errors > slack
+        # Where anything is allowed, such as after a comparison too close to call, a difference is no error.
+        errors = np.where(failing if failing.any() else np.isfinite(slack), errors, 0.0)
+        tied = np.flatnonzero(errors == errors.max())
+        at = int(tied[elements[tied].argmin()])
+        worst = bool(failing[at]), float(errors[at]), float(slack[at]) if errors[at] else 0.0, number, at
+        candidates.append(((*worst[:2], -output, -int(elements[at])), worst))
+    return max(candidates)[1]
+
+
+def _first_wrong(call: Call, inputs: dict[Node, Array], variables: dict[str, Number], samples: list[_Sample]) -> str:
+    base = None if call.base is None else inputs[call.base]
+    with untraced():
+        for name, executable in levels_of(call.kernel):
+            try:
+                if _worst(samples, run_level(executable, list(inputs.values()), variables, base))[0]:
+                    return name
+            except InvalidProgram:
+                return name
+    return "source"

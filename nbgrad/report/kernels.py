@@ -1,0 +1,188 @@
+"""One launch of one kernel, as a report shows it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from statistics import median
+
+from nbgrad.compile.ir.log import Trace
+from nbgrad.compile.opts.text import show_opts
+from nbgrad.compile.render.dialects import assembly_of
+from nbgrad.compile.schedule import Call
+from nbgrad.devices.simulator.device import SimulatorDevice
+from nbgrad.devices.simulator.traffic import Traffic
+from nbgrad.report.origins import Line
+from nbgrad.report.run import CannotRun, Launch, Run
+from nbgrad.report.timing import Timing
+
+_assembly = lru_cache(maxsize=64)(assembly_of)
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class KernelLaunch:
+    """A kernel at every level, with where it came from and how long it took.
+
+    >>> from nbgrad import Tensor, capture
+    >>> x = Tensor([1.0, 2.0, 3.0])
+    >>> with capture() as report:
+    ...     total = (x * x).sum().realize()
+    >>> kernel = report.kernels[0]
+    >>> kernel.device, kernel.flops, kernel.bytes, kernel.tensors
+    ('CPU', 6, 16, {'a': 'x', 'out': 'total'})
+    """
+
+    launch: Launch
+    step: int  # its place in its schedule
+
+    @property
+    def run(self) -> Run:
+        return self.launch.run
+
+    @property
+    def call(self) -> Call:
+        return self.run.schedule.calls[self.step]
+
+    @property
+    def name(self) -> str:
+        return self.call.kernel.formula.name
+
+    @property
+    def device(self) -> str:
+        return self.run.setup.device.name
+
+    @property
+    def formula(self) -> str:
+        return str(self.call.kernel.formula)
+
+    @property
+    def opts(self) -> str:
+        """The opts that shaped its loops, as `--opt` reads them."""
+        return show_opts(self.call.kernel.opts)
+
+    @property
+    def loops(self) -> str:
+        return str(self.call.kernel.loops)
+
+    @property
+    def source(self) -> str:
+        return self.call.kernel.source.text
+
+    @property
+    def assembly(self) -> str:
+        kernel = self.call.kernel
+        return "" if kernel.binary.code else _assembly(self.source, kernel.target)  # only a child may compile that
+
+    @property
+    def traffic(self) -> list[Traffic]:
+        """Where the simulator ran it, what its reads and writes of each array would cost on a GPU."""
+        run, kernel = self.run, self.call.kernel
+        if not isinstance(device := run.setup.device, SimulatorDevice):
+            return []
+        if kernel not in device.traffic and run.executable is not None:
+            with suppress(CannotRun):  # it was compiled again, with other opts, and nothing times the simulator
+                run.launch_again()
+        return device.traffic.get(kernel, [])
+
+    @property
+    def flops(self) -> int:
+        """The arithmetic operations in its formula. A function such as exp counts as one."""
+        flops = self.call.kernel.flops
+        return flops if isinstance(flops, int) else self.run.measure([flops], self.launch.scalars)[0]
+
+    @property
+    def bytes(self) -> int:
+        """The least that it must read and write."""
+        nbytes = self.call.kernel.bytes
+        return nbytes if isinstance(nbytes, int) else self.run.measure([nbytes], self.launch.scalars)[0]
+
+    @property
+    def seconds(self) -> float | None:
+        """Its run time: the median, if it was repeated, and None if its code was only shown."""
+        return median(samples) if (samples := self.samples) else None
+
+    @property
+    def samples(self) -> list[float]:
+        measured = self.run.repeats or ([self.launch.seconds] if self.launch.seconds else [])
+        return [seconds.kernels[self.step] for seconds in measured]
+
+    @property
+    def lines(self) -> tuple[Line, ...]:
+        """The user's lines that it carries out, each with its `filename`, `number` and `text`."""
+        return self.run.origins.lines(self.call.positions)
+
+    @property
+    def reason(self) -> str:
+        """Why the kernel ends where it does."""
+        sentences = dict.fromkeys(map(self.run.origins.explain, self.call.reasons))
+        return " ".join(sentences) or "It checks indices, and stores nothing."
+
+    @property
+    def tensors(self) -> dict[str, str]:
+        """For each array in its formula, which of the user's tensors that is."""
+        formula, origins = self.call.kernel.formula, self.run.origins
+        pairs = zip((*formula.inputs, *formula.outputs), self.call.arguments, strict=True)
+        return {array.name: origins.name(node) or origins.mention(node) for array, node in pairs}
+
+    def trace(self) -> Trace:
+        """Compile it again, and record how."""
+        return self.run.trace_of(frozenset({self.step}))
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name} on {self.device}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """All the launches of one kernel from the same lines. `number` is where the first is in `report.kernels`."""
+
+    number: int
+    launches: list[KernelLaunch]
+
+    @property
+    def kernel(self) -> KernelLaunch:
+        return self.launches[0]
+
+    @cached_property
+    def flops(self) -> int:
+        return sum(kernel.flops for kernel in self.launches)
+
+    @cached_property
+    def bytes(self) -> int:
+        return sum(kernel.bytes for kernel in self.launches)
+
+    @cached_property
+    def seconds(self) -> float:
+        """Of all its launches together; 0 if they were not run."""
+        medians: dict[object, float] = {}
+        total = 0.0
+        for kernel in self.launches:
+            if (key := _measurement(kernel)) not in medians:
+                medians[key] = kernel.seconds or 0.0
+            total += medians[key]
+        return total
+
+    @cached_property
+    def timing(self) -> Timing | None:
+        """Of one launch."""
+        distinct = {_measurement(kernel): kernel for kernel in self.launches}
+        samples = [sample for kernel in distinct.values() for sample in kernel.samples]
+        return Timing.of(samples) if samples else None
+
+
+def _measurement(kernel: KernelLaunch) -> object:
+    """What launches have in common if they share their samples."""
+    return (kernel.run, kernel.step) if kernel.run.repeats else kernel
+
+
+def rows_of(kernels: Sequence[KernelLaunch]) -> list[Row]:
+    rows: dict[object, Row] = {}
+    known: dict[tuple[Run, int], Row] = {}
+    for number, kernel in enumerate(kernels):
+        if (row := known.get((kernel.run, kernel.step))) is None:
+            row = rows.setdefault((kernel.source, kernel.device, kernel.lines), Row(number, []))
+            known[kernel.run, kernel.step] = row
+        row.launches.append(kernel)
+    return list(rows.values())

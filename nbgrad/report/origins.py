@@ -1,0 +1,162 @@
+"""Speaks of a schedule's nodes in the terms of the user's program: its names, its methods and its lines."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from nbgrad.compile.fusion.costs import stored_form
+from nbgrad.compile.fusion.stages import Reason
+from nbgrad.compile.ir.node import Node
+from nbgrad.compile.ir.op import Op
+from nbgrad.compile.schedule import Schedule
+from nbgrad.runtime.origin import Origin
+
+_OPERATORS = {"truediv": "division", "add": "addition", "sub": "subtraction", "mul": "product", "neg": "negation"}
+_OPERATORS |= {"pow": "power", "getitem": "indexing", "setitem": "write", "init": "tensor", "backward": "gradient"}
+
+
+class Line(NamedTuple):
+    """A line of the user's program."""
+
+    filename: str
+    number: int
+    text: str
+
+    @property
+    def is_node(self) -> bool:
+        """Whether it stands for a node of an ONNX model, and is no line of Python."""
+        return self.filename.endswith(".onnx")
+
+
+@dataclass
+class Scope:
+    """Where a report was made: the file or cell, and the user's name for each value, by its serial number."""
+
+    filename: str = ""
+    names: dict[int, str] = field(default_factory=dict)
+    #: What IPython calls the cell that has this file name, such as ("Cell", "In[2]").
+    cell_of: Callable[[str], tuple[str, str] | None] | None = None
+
+    def place(self, line: Line) -> str:
+        """A line, as someone reading that file or cell would refer to it."""
+        if line.filename == self.filename:
+            return f"line {line.number}"
+        if line.is_node:
+            return f"node {line.number} of {os.path.basename(line.filename)}"
+        if self.cell_of and (cell := self.cell_of(line.filename)):
+            return f"line {line.number} of {cell[1]}"
+        source = os.path.basename(line.filename) if os.path.isfile(line.filename) else "another cell"
+        return f"line {line.number} of {source}"
+
+
+def operation_of(origin: Origin) -> str:
+    """A noun for the tensor method that was called.
+
+    >>> [operation_of(Origin(method=method)) for method in ("__rmatmul__", "__isub__", "relu")]
+    ['matmul', 'subtraction', 'relu']
+    """
+    method = origin.method
+    if method.startswith("__"):
+        method = method.strip("_")
+        if method[1:] in ("matmul", *_OPERATORS):
+            method = method[1:]
+    return _OPERATORS.get(method, method.strip("_")) or "operation"
+
+
+class Origins:
+    """What each part of one schedule came from."""
+
+    def __init__(self, schedule: Schedule, recorded: Sequence[Origin], scope: Scope) -> None:
+        self.schedule, self.recorded, self.scope = schedule, recorded, scope
+        self._lines: dict[tuple[object, int], Line | None] = {}
+
+    def line_at(self, position: int) -> Line | None:
+        if position >= len(self.recorded):
+            return None
+        origin = self.recorded[position]
+        if (key := (id(origin.source), origin.offset)) not in self._lines:
+            self._lines[key] = Line(origin.filename, number, origin.text) if (number := origin.line) else None
+        return self._lines[key]
+
+    def lines(self, positions: Iterable[int]) -> tuple[Line, ...]:
+        """The lines behind some positions, those of the report's own file or cell first."""
+        lines = {position: line for position in positions if (line := self.line_at(position))}
+        found = {line for position, line in lines.items() if position not in self._shared_movement} or {*lines.values()}
+        return tuple(sorted(found, key=lambda line: (line.filename != self.scope.filename, line)))
+
+    @cached_property
+    def _shared_movement(self) -> set[int]:
+        """Movement that several lines asked for, as `x @ a` and `x @ b` both expand x. It tells no kernel's lines."""
+        asked: dict[Node, list[int]] = {}
+        for position, node in enumerate(self.schedule.graph.nodes):
+            if node.op in (Op.RESHAPE, Op.PERMUTE, Op.EXPAND):
+                asked.setdefault(node, []).append(position)
+        return {at for positions in asked.values() if len(set(map(self.line_at, positions))) > 1 for at in positions}
+
+    def name_at(self, position: int) -> str | None:
+        return self.scope.names.get(self.recorded[position].serial) if position < len(self.recorded) else None
+
+    def call_at(self, position: int) -> object:
+        """What the positions that one call in the user's code recorded have in common."""
+        return (
+            (id(self.recorded[position].source), self.recorded[position].offset)
+            if position < len(self.recorded)
+            else None
+        )
+
+    def operation_at(self, position: int) -> str:
+        return operation_of(self.recorded[position]) if position < len(self.recorded) else "operation"
+
+    @cached_property
+    def _reshapes(self) -> dict[Node, list[int]]:
+        found: dict[Node, list[int]] = {}
+        for node, positions in self.schedule.origins.items():
+            found.setdefault(stored_form(node), []).extend(positions)
+        return found
+
+    @cached_property
+    def _inner(self) -> set[tuple[object, Node]]:
+        """The nodes that a call made and went on to compute with, as softmax does its maximum."""
+        return {
+            (self.call_at(position), stored_form(operand))
+            for position, node in enumerate(self.schedule.graph.nodes)
+            if node.op not in (Op.RESHAPE, Op.PERMUTE, Op.CAST)
+            for operand in node.inputs
+            if stored_form(operand) is not stored_form(node)
+        }
+
+    def positions(self, node: Node) -> list[int]:
+        """The positions that are this node, and then those that are a reshape of it."""
+        return [*sorted(self.schedule.origins.get(node, ())), *sorted(self._reshapes.get(node, ()))]
+
+    def name(self, node: Node) -> str | None:
+        """The user's name for a node's value, if it has one."""
+        return next(filter(None, map(self.name_at, self.positions(node))), None)
+
+    def label(self, node: Node) -> str:
+        """A node's name or, failing that, the operation that made it."""
+        positions = self.positions(node)
+        return self.name(node) or (self.operation_at(positions[0]) if positions else "intermediate")
+
+    def mention(self, node: Node, by_name: bool = True) -> str:
+        """A node as a sentence would have it: `h (line 2)`, or `the matmul on line 3`."""
+        if not (positions := self.positions(node)):
+            return "an intermediate result"
+        named = next((position for position in positions if by_name and self.name_at(position)), None)
+        line = self.line_at(positions[0] if named is None else named)
+        if named is not None:
+            return f"{self.name_at(named)}" + (f" ({self.scope.place(line)})" if line else "")
+        is_part = by_name and (self.call_at(positions[0]), self.schedule.graph.nodes[positions[0]]) in self._inner
+        operation = f"{'part of the' if is_part else 'the'} {self.operation_at(positions[0])}"
+        return operation + (f" on {self.scope.place(line)}" if line else "")
+
+    def explain(self, reason: Reason) -> str:
+        reader = "its reader" if reason.reader is None else self.mention(reason.reader, by_name=False)
+        it = self.mention(reason.it)
+        if reason.template.startswith("{it}") and self.name(reason.it) is None:
+            it = it[0].upper() + it[1:]
+        return reason.template.format(it=it, reader=reader)

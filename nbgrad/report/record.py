@@ -1,0 +1,123 @@
+"""A record: the launches that were watched, in order, and the same work compiled or timed again."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+
+from nbgrad.compile.opts.axes import IllegalOpt
+from nbgrad.report.kernels import KernelLaunch, Row, rows_of
+from nbgrad.report.origins import Scope
+from nbgrad.report.run import CannotRun, Launch, Run, Seconds, Setup
+from nbgrad.report.timing import Timing
+from nbgrad.runtime.observers import Launched
+
+REPEATS, REPEAT_SECONDS = 20, 0.5
+#: When no number is asked for, so many rounds are enough once they have taken so long.
+_ENOUGH_ROUNDS, _ENOUGH_SECONDS = 5, 0.04
+
+
+class Record:
+    """What lies behind a `Report`. Launches of one executable from one place share a `Run`."""
+
+    def __init__(self, scope: Scope | None = None) -> None:
+        self.scope = scope or Scope()
+        self.launches: list[Launch] = []
+        self.kernels: list[KernelLaunch] = []
+        self._runs: dict[Hashable, Run] = {}
+        self._began = time.perf_counter()
+
+    @property
+    def runs(self) -> list[Run]:
+        return list(self._runs.values())
+
+    def observe(self, launched: Launched) -> None:
+        executable = launched.plan.executable
+        if not executable.binary.steps and not executable.binary.exchanges:
+            return
+        finished, origins = time.perf_counter() - self._began, launched.origins()
+        key = executable, tuple(origins[at][:2] for at in executable.binary.outputs if at < len(origins))
+        if (run := self._runs.get(key)) is None:
+            run = self._runs[key] = Run(launched._replace(origins=lambda: origins), self.scope)
+        run.inputs, run.scalars = tuple(launched.inputs), tuple(launched.scalars)
+        seconds = Seconds.of(launched.plan, launched.seconds) if executable.device.is_timed else None
+        self._add(Launch(run, run.scalars, finished, seconds))
+
+    def _add(self, launch: Launch) -> None:
+        self.launches.append(launch)
+        self.kernels += [KernelLaunch(launch, step) for step in range(len(launch.run.schedule.calls))]
+
+    def repeat(self, times: int | None = None) -> None:
+        time_in_turns([self], times)
+
+    def release(self) -> None:
+        for run in self.runs:
+            run.inputs = None
+
+    def rows(self) -> list[Row]:
+        return rows_of(self.kernels)
+
+    def timing(self) -> Timing | None:
+        """Of all the kernels together, or None if some were not run."""
+        repeated = Counter(launch.run for launch in self.launches if launch.run.repeats)
+        others = [launch.seconds for launch in self.launches if not launch.run.repeats]
+        if not self.launches or None in others:
+            return None
+        once = sum(sum(seconds.kernels) for seconds in others if seconds)
+        rounds = zip(*([n * sum(one.kernels) for one in run.repeats] for run, n in repeated.items()), strict=False)
+        return Timing.of([once + sum(parts) for parts in rounds] or [once])
+
+    def under(self, change: Callable[[Run], Setup]) -> Record:
+        """A new report of the same work, in which each run has the setup that `change` gives it. Nothing is run."""
+        other = Record(self.scope)
+        other._runs = {key: run.under(change(run)) for key, run in self._runs.items()}
+        runs = dict(zip(self.runs, other._runs.values(), strict=True))
+        for launch in self.launches:
+            run = runs[launch.run]
+            is_same = run.setup == launch.run.setup
+            other._add(launch._replace(run=run) if is_same else Launch(run, run.scalars, launch.finished, None))
+        return other
+
+    def row(self, number: int | None) -> Row:
+        """The row that has this kernel, which needs no number if it is the only one."""
+        rows, kernels = self.rows(), self.kernels
+        if number is None and len(rows) == 1:
+            return rows[0]
+        if number is not None and 0 <= number < len(kernels):
+            return next(row for row in rows if kernels[number] in row.launches)
+        listed = ", ".join(f"{row.number} ({row.kernel.name})" for row in rows[:12]) + ", …" * (len(rows) > 12)
+        problem = "there are several kernels" if number is None else f"there is no kernel {number}"
+        raise IllegalOpt(f"{problem}. Choose one with --kernel: {listed}.")
+
+    def with_opts(self, row: Row, opts: str) -> Record:
+        """A new report in which these opts replace those of one kernel."""
+        steps: dict[Run, dict[int, str]] = {run: dict(run.setup.options.opts) for run in self.runs}
+        for kernel in row.launches:
+            steps[kernel.run][kernel.step] = opts
+        return self.under(
+            lambda run: run.setup._replace(options=replace(run.setup.options, opts=tuple(sorted(steps[run].items()))))
+        )
+
+
+def time_in_turns(records: Sequence[Record], times: int | None = REPEATS) -> None:
+    """Repeat several reports, a round of each in turn, so that a change in the machine's load falls on them all."""
+    runs = []
+    for record in records:
+        timed = Counter(launch.run for launch in record.launches if launch.seconds)
+        runs += [run for run in record.runs if run.can_launch and timed[run] < 2]
+    began = time.perf_counter()
+    for run in runs:
+        run.repeats = []
+    for rounds in range(1, 1 + (REPEATS if times is None else times)):
+        for run in list(runs):
+            try:
+                run.repeats.append(run.launch_again()[0])
+            except CannotRun:
+                runs.remove(run)
+        patience = _ENOUGH_SECONDS if times is None and rounds >= _ENOUGH_ROUNDS else REPEAT_SECONDS
+        is_late = time.perf_counter() > began + patience * len(records)
+        ranks = next((run.group.ranks for run in runs if run.group and run.group.ranks), None)
+        if ranks.any(is_late) if ranks else is_late:  # all ranks must make as many rounds
+            break

@@ -1,0 +1,91 @@
+"""A device's limits, measured with kernels of our own making: the most arithmetic, and the most memory traffic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+
+from nbgrad.compile.ir.combiner import SUM
+from nbgrad.compile.ir.dtype import FLOAT32
+from nbgrad.compile.ir.graph import Graph, Reduction
+from nbgrad.compile.ir.node import Node
+from nbgrad.compile.ir.op import Op
+from nbgrad.compile.target import Options
+from nbgrad.devices import disk_cache as disk
+from nbgrad.devices.device import Device, Fault
+from nbgrad.runtime.executable import Executable
+
+_ROUNDS = 2048
+#: More than most last-level caches hold.
+_STREAMED_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Each is measured when first asked for. Other work can only lower a figure, so the best yet is kept on disk."""
+
+    device: Device
+    threads: int
+
+    @cached_property
+    def flops(self) -> float:
+        """A second, in float32 FMAs counted as two."""
+        return self._best(peak_flops)
+
+    @cached_property
+    def bandwidth(self) -> float:
+        """Bytes read from main memory a second. Data that a cache holds can move faster."""
+        return self._best(peak_bandwidth)
+
+    def _best(self, measure: Callable[[Device, int], float]) -> float:
+        key = disk.key_of(measure.__name__, self.device.name, repr(self.device.target), str(self.threads))
+        best = max(measure(self.device, self.threads), float(disk.load(key) or 0))
+        disk.store(key, str(best).encode())
+        return best
+
+
+@cache
+def measured_limits(device: Device, threads: int) -> Limits:
+    return Limits(device, threads)
+
+
+def peak_flops(device: Device, threads: int, repeats: int = 5) -> float:
+    """Products are summed in registers, in enough chains to hide the latency."""
+    target = device.target
+    chains = 12 if target.gpu or target.registers > 16 else 10  # or most factors would be loaded, which slows it
+    lanes, tasks = target.vector_bytes // 4, 32 * (target.cores if target.gpu else threads)
+    opts = f"reorder(j, k, i, l) unroll(i) vectorize(l) bind(j, {'blocks' if target.gpu else 'cores'})"
+    if not target.gpu or target.gpu.is_cpu:
+        tasks *= 16  # a CPU's workers take a while to wake
+    if target.has_threads:
+        lanes, opts = 64, "reorder(j, l, k, i) unroll(i) bind(j, blocks) bind(l, threads)"
+    values = Node(Op.INPUT, FLOAT32, (), 0, (tasks, 1, lanes))
+    terms = Node(Op.EXPAND, FLOAT32, (values,), None, (tasks, _ROUNDS, lanes))
+    scales = Node(
+        Op.EXPAND, FLOAT32, (Node(Op.INPUT, FLOAT32, (), 1, (chains, 1, 1, 1)),), None, (chains, *terms.shape)
+    )
+    products = scales * Node(Op.EXPAND, FLOAT32, (terms,), None, scales.shape)
+    sums = Node(Op.REDUCE, FLOAT32, (products,), Reduction(SUM, (2,)), (chains, tasks, lanes))
+    options = Options(opts=((0, opts),))
+    seconds = _fastest(Executable(Graph.of(sums), device, options, threads), (tasks * lanes, chains), repeats)
+    return 2 * chains * tasks * _ROUNDS * lanes / seconds
+
+
+def peak_bandwidth(device: Device, threads: int, repeats: int = 2) -> float:
+    count = _STREAMED_BYTES // 4
+    # On a GPU each thread sums a column of its own, so that nothing is timed but the loads.
+    shape = (256, count // 256) if device.target.has_threads else (count,)
+    total = Node(Op.REDUCE, FLOAT32, (Node(Op.INPUT, FLOAT32, (), 0, shape),), Reduction(SUM, (0,)), shape[1:])
+    return _STREAMED_BYTES / _fastest(Executable(Graph.of(total), device, Options(), threads), (count,), repeats)
+
+
+def _fastest(executable: Executable, counts: tuple[int, ...], repeats: int) -> float:
+    inputs = [executable.device.allocate(4 * count) for count in counts]
+    for buffer, count in zip(inputs, counts, strict=True):
+        buffer.write(np.broadcast_to(np.float32(1), (count,)))
+    plan = executable.plan(frozenset(), frozenset())
+    runs = [plan.prepare(inputs, ()).job.run_timed() for _ in range(repeats)]
+    return min(sum(seconds) for seconds in runs if not isinstance(seconds, Fault))

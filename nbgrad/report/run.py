@@ -1,0 +1,216 @@
+"""A executable as the user's code launched it, with all that is needed to compile and time it again.
+
+A run holds buffers, never values or tensors, so keeping one changes no later memory plan. It never writes to those
+buffers: what it launches again goes to scratch outputs.
+"""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+from nbgrad.compile.interpret.graph import measuring, name_values
+from nbgrad.compile.ir.dtype import Number
+from nbgrad.compile.ir.log import Trace, tracing
+from nbgrad.compile.ir.node import Node
+from nbgrad.compile.ir.size import Size
+from nbgrad.compile.memory import MemoryPlan
+from nbgrad.compile.opts.text import show_opts
+from nbgrad.compile.pipeline import compile_graph
+from nbgrad.compile.target import Options, Target
+from nbgrad.devices.buffer import Buffer
+from nbgrad.devices.device import Device, Dispatch, Fault, copy_to
+from nbgrad.devices.sharding.link import Span
+from nbgrad.devices.sharding.shards import Shards
+from nbgrad.report.origins import Origins, Scope
+from nbgrad.runtime.executable import Executable, Plan
+from nbgrad.runtime.guest import GuestExecutable
+from nbgrad.runtime.observers import Launched, Timeline
+from nbgrad.runtime.pins import pins
+
+
+class CannotRun(RuntimeError):
+    """A captured executable cannot be launched again."""
+
+
+class Setup(NamedTuple):
+    """How a graph is compiled and launched. If `target` is not the device's own, its code can be shown but not run."""
+
+    device: Device
+    target: Target
+    options: Options
+    threads: int
+
+    @property
+    def is_runnable(self) -> bool:
+        return self.target == self.device.target
+
+
+class Seconds(NamedTuple):
+    """How long one launch took: each of its kernels, and all of its copies.
+
+    Of a launch on several devices, those and the `exchanges` are the first local device's, and `spans` has them all.
+    """
+
+    kernels: tuple[float, ...]
+    copies: float
+    exchanges: tuple[float, ...] = ()
+    spans: Sequence[Span] = ()
+
+    @property
+    def elapsed(self) -> float:
+        if not self.spans:
+            return sum(self.kernels) + self.copies
+        return max(span.start + span.seconds for span in self.spans) - min(span.start for span in self.spans)
+
+    def laid_out(self, run: Run, start: float) -> list[Span]:
+        """Its steps, from `start` on. One device's launch has no clock readings, so its steps go back to back."""
+        if self.spans:
+            shift = start - min(span.start for span in self.spans)
+            return [span._replace(start=span.start + shift) for span in self.spans]
+        steps = [("copy", "copy", self.copies)] * bool(self.copies)
+        steps += [
+            ("run", call.kernel.formula.name, took) for call, took in zip(run.schedule.calls, self.kernels, strict=True)
+        ]
+        starts = accumulate((took for _, _, took in steps), initial=start)
+        return [
+            Span(run.setup.device.name, kind, number, name, began, took)
+            for number, ((kind, name, took), began) in enumerate(zip(steps, starts, strict=False))
+        ]
+
+    @staticmethod
+    def of(plan: Plan, seconds: Sequence[float]) -> Seconds:
+        timed = [(isinstance(one, Dispatch), took) for one, took in zip(plan.script.commands, seconds, strict=True)]
+        copies = sum(took for is_kernel, took in timed if not is_kernel)
+        found = Seconds(tuple(took for is_kernel, took in timed if is_kernel), copies)
+        if not isinstance(seconds, Timeline):
+            return found
+        own = (span.seconds for span in seconds.spans if span.kind == "exchange" and span.lane == seconds.own)
+        return found._replace(exchanges=tuple(own), spans=seconds.spans)
+
+
+class Run:
+    def __init__(self, launched: Launched, scope: Scope) -> None:
+        plan, executable = launched.plan, launched.plan.executable
+        self.setup = Setup(executable.device, executable.device.target, executable.options, executable.threads)
+        self.executable: Executable | None = executable
+        #: If several devices ran it, `setup` has the first local one, and the schedule and the memory are each one's.
+        self.group, self._first_executable = executable.group, executable
+        self.schedule = executable.schedule
+        self.origins = Origins(executable.schedule, launched.origins(), scope)
+        self.kept, self.donated = plan.positions, plan.donated
+        self.input_bytes = [(one.parts[0] if isinstance(one, Shards) else one).nbytes for one in launched.inputs]
+        #: Those of the latest launch. The inputs are None once the report has let go of them.
+        self.inputs: Sequence[Buffer] | None = launched.inputs
+        self.scalars = launched.scalars
+        #: None if a cache had the whole executable.
+        self.compile_seconds = executable.compile_seconds if launched.is_first else None
+        self.repeats: list[Seconds] = []
+        self._scratch_plan: Plan | None = None
+        self._pins_seen = 0
+
+    def under(self, setup: Setup) -> Run:
+        """The same graph and inputs, compiled in another way."""
+        other = copy.copy(self)
+        other.repeats = []
+        if setup == self.setup:
+            other.compile_seconds = None
+            return other
+        if self.group and setup.device is not self.setup.device:
+            raise CannotRun(f"work on {self.group.name} cannot move to {setup.device.name}. Shard its tensors there.")
+        start, graph = time.perf_counter(), self.schedule.graph
+        vars(other).pop("trace", None)
+        other.setup, other._scratch_plan = setup, None
+        if setup.device is not self.setup.device and self.inputs is not None:
+            other.inputs = [copy_to(setup.device, buffer) for buffer in self.inputs]
+        if setup.is_runnable:
+            if self.group:
+                executable = self._first_executable.with_options(setup.options, setup.threads)
+            else:
+                executable = Executable(graph, setup.device, setup.options, setup.threads)
+            other.executable = executable.tuned(self.scalars)
+            _ = other.executable.binary
+            other.schedule = other.executable.schedule
+        else:
+            other.executable, other.schedule = None, compile_graph(graph, setup.target, setup.options)
+        vars(other).pop("memory", None)
+        other.origins = Origins(other.schedule, self.origins.recorded, self.origins.scope)
+        other.compile_seconds = time.perf_counter() - start
+        return other
+
+    @cached_property
+    def memory(self) -> MemoryPlan[Node]:
+        homes = self.schedule.homes
+        results = [homes[position] for position in self.kept if position in homes]
+        return self.schedule.plan_memory(results, self.donated, len(self.input_bytes))
+
+    @property
+    def has_values(self) -> bool:
+        """Whether a launch gives results that can be read."""
+        return self.executable is not None and self.setup.device.has_values
+
+    @property
+    def can_launch(self) -> bool:
+        return self.executable is not None and self.inputs is not None and self.setup.device.is_timed
+
+    @property
+    def _exact_options(self) -> Options:
+        """Options that give these very kernels, whatever has been pinned or searched for since."""
+        opts = tuple(enumerate(show_opts(call.kernel.opts) for call in self.schedule.calls))
+        return replace(self.setup.options, opts=opts, beam=0)
+
+    @property
+    def scratch_plan(self) -> Plan:
+        """A plan that writes over no input."""
+        if (executable := self.executable) is None:
+            raise CannotRun(f"code for {self.setup.target.name} is shown, not run.")
+        if self._scratch_plan is None or self._pins_seen != pins.changes:
+            if pins.opts or executable.options.beam or isinstance(executable, GuestExecutable):
+                executable = executable.with_options(self._exact_options, executable.threads)
+            self._scratch_plan = executable.plan(frozenset(self.kept).intersection(executable.binary.homes))
+            self._pins_seen = pins.changes
+        return self._scratch_plan
+
+    def held_inputs(self) -> Sequence[Buffer]:
+        if self.inputs is None:
+            raise CannotRun("this report has let go of its inputs. Run the cell that made it again.")
+        return self.inputs
+
+    def launch_again(self) -> tuple[Seconds, list[Buffer]]:
+        """Time one more launch, which no counter or observer sees, and give its scratch results."""
+        launch = self.scratch_plan.prepare(self.held_inputs(), self.scalars)
+        outcome = launch.job.run_timed()
+        if isinstance(outcome, Fault):
+            raise CannotRun("its indices have been overwritten since it ran, and are now out of range.")
+        return Seconds.of(launch.plan, outcome), launch.results
+
+    def measure(self, sizes: Iterable[Size], scalars: Sequence[Number]) -> tuple[int, ...]:
+        return measuring(name_values(self.schedule.graph.variables, scalars))(sizes)
+
+    @cached_property
+    def trace(self) -> Trace:
+        """The steps of a second compilation, so that they are there even if the first came from a cache.
+
+        Like the first, it makes each kernel once, however many layers use it.
+        """
+        first = {call.kernel.source: step for step, call in reversed(list(enumerate(self.schedule.calls)))}
+        return self.trace_of(frozenset(first.values()))
+
+    def trace_of(self, steps: frozenset[int]) -> Trace:
+        with tracing(only=steps) as trace:
+            compile_graph(self.schedule.graph, self.setup.target, self._exact_options)
+        return trace
+
+
+class Launch(NamedTuple):
+    """One launch of a run. It has no `seconds` if it stands for a launch that was made under another setup."""
+
+    run: Run
+    scalars: Sequence[Number]
+    finished: float  # since the report began
+    seconds: Seconds | None

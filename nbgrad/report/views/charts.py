@@ -1,0 +1,211 @@
+"""Charts, drawn by matplotlib in greys and tones that suit a light page and a dark one."""
+
+from __future__ import annotations
+
+import io
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import PathPatch
+from matplotlib.path import Path
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+
+from nbgrad.devices.buffer import show_bytes
+from nbgrad.report.lifetimes import Kind, Lifetime
+from nbgrad.report.views.document import Picture, Tone, shortened
+
+WIDE, HALF = 840, 410  # pixels
+_INK = Tone.GREY.solid
+_STYLE: dict[str, Any] = {
+    **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), _INK),
+    **dict.fromkeys(("axes.spines.top", "axes.spines.right", "legend.frameon", "text.parse_math"), False),
+    **dict.fromkeys(("axes.linewidth", "xtick.major.width", "ytick.major.width"), 0.5),
+    "font.size": 8.5,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "nbgrad",  # or ids would differ from run to run
+}
+_KINDS = {Kind.INPUT: Tone.GREY, Kind.RESULT: Tone.GREEN, Kind.TEMPORARY: Tone.BLUE, Kind.SCRATCH: Tone.PURPLE}
+_lock = threading.Lock()  # styles are global, and a search draws from its own thread
+
+
+class Stretch(NamedTuple):
+    """Something that took a while."""
+
+    start: float
+    seconds: float
+    tone: Tone
+    label: str = ""
+
+
+class _Chart:
+    axes: Axes
+    picture: Picture
+
+
+@contextmanager
+def _chart(description: str, width: int, height: int, left: int = 60) -> Iterator[_Chart]:
+    """Axes to draw on, and afterwards their picture. Margins are fixed, since fitting them takes as long as drawing."""
+    with _lock, matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # it is the browser's fonts that draw the text
+        figure, chart, svg = Figure(figsize=(width / 96, height / 96)), _Chart(), io.StringIO()
+        chart.axes = figure.add_axes((left / width, 38 / height, 1 - (left + 18) / width, 1 - 60 / height))
+        yield chart
+        figure.savefig(
+            svg, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
+    text = svg.getvalue()
+    text = re.sub(r"'DejaVu Sans'[^;\"]*", "Helvetica,Arial,sans-serif", text[text.index("<svg") :])
+    text = re.sub(r"<text.*?</text>|(\d\.\d\d)\d+|\s*\n\s*", lambda x: x[1] or x[0].strip() or " ", text)
+    chart.picture = Picture(text, description, width)
+
+
+def _boxes(axes: Axes, boxes: Iterable[tuple[float, float, float, float]], tone: Tone, **style: Any) -> None:
+    """Rectangles, each as its corner, width and height, in one path so that a thousand of them stay small."""
+    corners = [[(x, y), (x + w, y), (x + w, y + h), (x, y + h), (x, y)] for x, y, w, h in boxes]
+    if corners:
+        path = Path.make_compound_path(*(Path(one, closed=True) for one in corners))
+        axes.add_artist(PathPatch(path, facecolor=(tone.solid, 0.2), edgecolor=tone.solid, linewidth=0.6, **style))
+
+
+def _legend(axes: Axes, entries: Mapping[str, Tone]) -> None:
+    marks = [axes.plot([], [], "s", color=tone.solid, markersize=6)[0] for tone in entries.values()]
+    spacing: dict[str, Any] = {"handletextpad": 0, "columnspacing": 1, "borderaxespad": 0, "borderpad": 0.2}
+    axes.legend(marks, entries, loc="lower right", bbox_to_anchor=(1, 1.01), ncols=len(entries), **spacing)
+
+
+def _ticks(show: Callable[[float], str]) -> FuncFormatter:
+    return FuncFormatter(lambda value, _: show(value) if value else "0")
+
+
+def _time_axis(axes: Axes, longest: float) -> None:
+    unit, size = ("s", 1) if longest >= 1 else ("ms", 1e-3) if longest >= 1e-3 else ("µs", 1e-6)
+    axes.set_xlim(0, longest or 1e-9)
+    axes.xaxis.set_major_locator(MaxNLocator(6))
+    axes.xaxis.set_major_formatter(_ticks(lambda seconds: f"{seconds / size:g} {unit}"))
+
+
+def _byte_axis(axes: Axes, most: float) -> None:
+    axes.set_ylim(0, max(most, 1) * 1.04)
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.yaxis.set_major_formatter(_ticks(show_bytes))
+
+
+def _write_inside(axes: Axes, x: float, y: float, label: str, pixels: float) -> None:
+    if (room := int(pixels / 6.5)) >= min(len(label), 5):
+        axes.text(x, y, shortened(label, max(room, 1)), ha="center", va="center")
+
+
+def lifetime_chart(lifetimes: Sequence[Lifetime], peak: int, numbers: Sequence[int], most: int) -> Picture:
+    """The `most` largest buffers, each at its address and across the kernels that it lasts for."""
+    shown = sorted(lifetimes, key=lambda one: -one.nbytes * (one.last - one.first + 1))[:most]
+    with _chart("Each buffer's place and lifetime", WIDE, 280) as chart:
+        axes, steps = chart.axes, len(numbers)
+        for kind, tone in _KINDS.items():
+            mine = [one for one in shown if one.kind is kind]
+            _boxes(axes, ((x.first - 0.46, x.offset, x.last - x.first + 0.92, x.nbytes) for x in mine), tone)
+        for one in shown:
+            if one.nbytes > peak / 18:
+                middle, pixels = (one.first + one.last) / 2, (one.last - one.first + 0.8) / steps * (WIDE - 80)
+                _write_inside(axes, middle, one.offset + one.nbytes / 2, one.label, pixels)
+        axes.axhline(peak, color=Tone.RED.solid, linewidth=0.8, linestyle="--")
+        axes.annotate(f"peak: {show_bytes(peak)}", (-0.5, peak), (4, 4), textcoords="offset points", c=Tone.RED.solid)
+        axes.set(xlim=(-0.5, steps - 0.5), xlabel="kernel")
+        ticks = range(0, steps, -(-steps // 24))
+        axes.set_xticks(ticks, [str(numbers[step]) for step in ticks])
+        _byte_axis(axes, peak)
+        _legend(axes, {kind.value: tone for kind, tone in _KINDS.items() if any(x.kind is kind for x in shown)})
+    return chart.picture
+
+
+def timeline(lanes: Mapping[str, Sequence[Stretch]], legend: Mapping[str, Tone], most: int) -> Picture:
+    """A lane for each worker, with at most so many of its longest stretches."""
+    end = max((one.start + one.seconds for lane in lanes.values() for one in lane), default=0) or 1e-9
+    height_of_lane, left = 30 if len(lanes) <= 12 else 14, max(60, 12 + 7 * max(map(len, lanes), default=0))
+    with _chart("What ran when", WIDE, 62 + height_of_lane * len(lanes), left) as chart:
+        axes = chart.axes
+        for height, lane in enumerate(lanes.values()):
+            shown = sorted(lane, key=lambda one: -one.seconds)[:most]
+            for tone in dict.fromkeys(one.tone for one in shown):
+                _boxes(axes, ((x.start, height - 0.38, x.seconds, 0.76) for x in shown if x.tone is tone), tone)
+            for one in shown[:20]:
+                _write_inside(axes, one.start + one.seconds / 2, height, one.label, one.seconds / end * (WIDE - 90))
+        axes.set_yticks(range(len(lanes)), list(lanes))
+        axes.set_ylim(len(lanes) - 0.45, -0.5)
+        axes.tick_params(left=False)
+        axes.spines["left"].set_visible(False)
+        _time_axis(axes, end)
+        _legend(axes, legend)
+    return chart.picture
+
+
+class Point(NamedTuple):
+    """A kernel on a roofline."""
+
+    label: str
+    intensity: float  # operations for each byte
+    flops: float  # in a second
+    weight: float  # its share of the time
+    tone: Tone
+
+
+def roofline(points: Sequence[Point], most_flops: float, most_bytes: float) -> Picture:
+    ridge = most_flops / most_bytes
+    low = min([ridge / 20, *(point.intensity / 2 for point in points)])
+    high = max([ridge * 8, *(point.intensity * 3 for point in points)])
+    with _chart("Each kernel's speed against the device's limits", HALF, 260, left=52) as chart:
+        axes = chart.axes
+        roof = [low * most_bytes / 1e9, most_flops / 1e9, most_flops / 1e9]
+        axes.loglog([low, ridge, high], roof, color=Tone.RED.solid, linewidth=1)
+        above: dict[str, Any] = {"textcoords": "offset points", "c": Tone.RED.solid, "ha": "right"}
+        axes.annotate(f"{most_flops / 1e9:.0f} GFLOPS, {most_bytes / 1e9:.0f} GB/s", (high, roof[-1]), (0, 4), **above)
+        for point in points:
+            spot, size = (point.intensity, point.flops / 1e9), 4 + 11 * point.weight**0.5
+            axes.plot(*spot, "o", markersize=size, color=point.tone.solid, alpha=0.65, markeredgewidth=0)
+        labelled: list[Point] = []
+        for point in sorted(points, key=lambda point: -point.weight)[:6]:
+            if any(0.4 < point.intensity / x.intensity < 2.5 and 0.65 < point.flops / x.flops < 1.5 for x in labelled):
+                continue  # the labels would overlap
+            labelled.append(point)
+            spot = point.intensity, point.flops / 1e9
+            axes.annotate(point.label, spot, (4 + 5.5 * point.weight**0.5, -4), textcoords="offset points")
+        axes.set(xlim=(low, high), xlabel="operations for each byte", ylabel="GFLOPS")
+        axes.set_ylim(top=max([most_flops, *(point.flops for point in points)]) / 1e9 * 2)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(_ticks("{:g}".format))
+            axis.set_minor_locator(NullLocator())
+    return chart.picture
+
+
+def memory_chart(seconds: Sequence[float], nbytes: Sequence[int]) -> Picture:
+    """The bytes in use while each of a row of kernels runs."""
+    edges = list(accumulate(seconds, initial=0.0))
+    with _chart("Memory in use, over one run", HALF, 260) as chart:
+        axes, colour = chart.axes, Tone.BLUE.solid
+        axes.stairs(nbytes, edges, fill=True, facecolor=(colour, 0.25), edgecolor=colour, linewidth=0.8)
+        _time_axis(axes, edges[-1])
+        _byte_axis(axes, max(nbytes) * 1.05)
+    return chart.picture
+
+
+def attempts_chart(rates: Sequence[float], limit: float, unit: str, current: int) -> Picture:
+    """The speed of each attempt, the best so far, and the limit."""
+    with _chart("The speed of each attempt, against the limit", HALF, 210, left=52) as chart:
+        axes, numbers = chart.axes, range(1, len(rates) + 1)
+        axes.axhline(limit, color=Tone.RED.solid, linewidth=0.8, linestyle="--")
+        axes.annotate("measured limit", (0.5, limit), (4, 4), textcoords="offset points", c=Tone.RED.solid)
+        axes.step(numbers, list(accumulate(rates, max)), where="post", color=Tone.GREEN.solid, linewidth=1)
+        axes.plot(numbers, rates, "o", color=Tone.BLUE.solid, markersize=4, alpha=0.7, markeredgewidth=0, clip_on=False)
+        axes.plot(current + 1, rates[current], "o", color=Tone.ORANGE.solid, markersize=7, clip_on=False)
+        axes.set(
+            xlim=(0.5, max(len(rates), 8) + 0.5), ylim=(0, max(limit, *rates) * 1.08), xlabel="attempt", ylabel=unit
+        )
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+    return chart.picture

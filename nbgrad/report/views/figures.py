@@ -1,0 +1,130 @@
+"""The numbers that views share: a report's headline, and speeds set against what the device can do."""
+
+from __future__ import annotations
+
+from statistics import median
+from typing import NamedTuple
+
+from nbgrad.report.record import Record
+from nbgrad.report.roofline import measured_limits
+from nbgrad.report.run import Launch, Setup
+from nbgrad.report.timing import Timing, show_figure, show_seconds
+from nbgrad.report.views.document import Figure, Headline, Inline, Tone, counted, quiet
+
+
+class Speed(NamedTuple):
+    """Some work, how long it took, and the measured limits of the device that did it, all for a second."""
+
+    flops: float
+    bytes: float
+    most_flops: float
+    most_bytes: float
+
+    @staticmethod
+    def of(flops: int, nbytes: int, seconds: float, setup: Setup) -> Speed:
+        limits = measured_limits(setup.device, setup.threads)  # type: ignore[arg-type]
+        seconds = max(seconds, 1e-9)
+        return Speed(flops / seconds, nbytes / seconds, limits.flops, limits.bandwidth)
+
+    @property
+    def is_compute_bound(self) -> bool:
+        """Whether arithmetic, and not memory, is the limit that it would meet first."""
+        return self.flops / self.most_flops >= self.bytes / self.most_bytes
+
+    @property
+    def share(self) -> float:
+        """How much of that limit it reaches. Data that stays in cache can pass the limit on memory."""
+        return max(self.flops / self.most_flops, self.bytes / self.most_bytes)
+
+    @property
+    def rate(self) -> Figure:
+        if self.is_compute_bound:
+            return Figure(show_figure(self.flops / 1e9), "GFLOPS")
+        return Figure(show_figure(self.bytes / 1e9), "GB/s")
+
+    @property
+    def against_limit(self) -> Figure:
+        limit = (
+            f"{show_figure(self.most_flops / 1e9)} GFLOPS peak"
+            if self.is_compute_bound
+            else f"{show_figure(self.most_bytes / 1e9)} GB/s from memory" + " (it ran in cache)" * (self.share > 1)
+        )
+        return Figure(show_share(self.share), f"of {limit}", Tone.GREEN if self.share >= 0.5 else None)
+
+
+def show_share(share: float) -> str:
+    return "<1%" if share < 0.005 else f"{share:.0%}"
+
+
+def show_count(number: float) -> str:
+    """A large number, briefly.
+
+    >>> show_count(2_148_532_224), show_count(640)
+    ('2.15 G', '640')
+    """
+    for prefix in ("", " k", " M", " G", " T"):
+        if number < 999.5:
+            return f"{number:.3g}{prefix}"
+        number /= 1000
+    return f"{number:.3g} P"
+
+
+def timing_text(timing: Timing) -> list[Inline]:
+    return [show_seconds(timing.median), *([quiet(f" {timing.plus_or_minus}")] if timing.plus_or_minus else [])]
+
+
+def show_ratio(before: float, after: float) -> tuple[str, Tone]:
+    """How one time compares with an earlier one. A twentieth either way is within the noise.
+
+    >>> show_ratio(3.0, 1.0)[0], show_ratio(1.0, 2.5)[0], show_ratio(1.0, 1.01)[0]
+    ('3.00× faster', '2.50× slower', 'about the same')
+    """
+    ratio = max(before, 1e-9) / max(after, 1e-9)
+    if 1 / 1.05 < ratio < 1.05:
+        return "about the same", Tone.GREY
+    return (
+        (f"{show_figure(ratio)}× faster", Tone.GREEN) if ratio > 1 else (f"{show_figure(1 / ratio)}× slower", Tone.RED)
+    )
+
+
+def where(record: Record, with_threads: bool = True) -> str:
+    """What a report's kernels are for."""
+    setups = [(run.setup, run.group) for run in record.runs]
+    return ", ".join(
+        dict.fromkeys(
+            (f"on each of {group.name}" if group else f"on {setup.device.name}")
+            + f", {counted(setup.threads, 'thread')}" * (with_threads and not setup.target.gpu)
+            if setup.is_runnable
+            else f"for {setup.target.name}, shown and not run"
+            for setup, group in setups
+        )
+    )
+
+
+def _exchanging(launch: Launch) -> float:
+    samples = tuple(launch.run.repeats) or (launch.seconds,)
+    return median(sum(seconds.exchanges) if seconds else 0.0 for seconds in samples)
+
+
+def headline(record: Record, timings: bool = True) -> Headline:
+    rows = record.rows()
+    launches = sum(len(row.launches) for row in rows)
+    flops, nbytes = sum(row.flops for row in rows), sum(row.bytes for row in rows)
+    figures = [Figure(counted(launches, "kernel"), where(record, timings))]
+    if not timings:
+        return Headline(figures)
+    if timing := record.timing():
+        spread = f"{timing.plus_or_minus} over {timing.samples} runs" if timing.samples > 1 else "in one run"
+        speed = Speed.of(flops, nbytes, timing.median, record.runs[0].setup)
+        figures += [Figure(show_seconds(timing.median), spread)]
+        figures += [Figure(show_figure(speed.flops / 1e9), "GFLOPS")] * (not speed.is_compute_bound and flops > 0)
+        figures += [speed.rate, speed.against_limit]
+    elif any(run.inputs is None and run.setup.is_runnable and run.setup.device.is_timed for run in record.runs):
+        figures.append(Figure("not timed", "without its inputs: run the cell that made it again"))
+    if copies := sum(launch.seconds.copies for launch in record.launches if launch.seconds):
+        figures.append(Figure(show_seconds(copies), "to copy"))
+    if exchanges := sum(_exchanging(launch) for launch in record.launches):
+        figures.append(Figure(show_seconds(exchanges), "to exchange"))
+    compiled = [run.compile_seconds for run in record.runs if run.compile_seconds is not None]
+    figures.append(Figure(show_seconds(sum(compiled)), "to compile") if compiled else Figure("cached", "from before"))
+    return Headline(figures)

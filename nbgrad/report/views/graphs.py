@@ -1,0 +1,101 @@
+"""Graphs as pictures: a schedule's operations in their kernels, and an expression that a rule changed."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection, Sequence
+
+from nbgrad.compile.fusion.costs import VIEWS
+from nbgrad.compile.ir.graph import Reduction
+from nbgrad.compile.ir.kernel import Array
+from nbgrad.compile.ir.node import Node, walk
+from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.size import largest
+from nbgrad.compile.schedule import Call
+from nbgrad.compile.sharding.exchanges import Exchange
+from nbgrad.report.origins import Origins
+from nbgrad.report.run import Run
+from nbgrad.report.views.document import Block, Tone, shortened
+from nbgrad.report.views.drawing import Card, Label, draw
+
+EXCHANGE_TONE = Tone.RED
+_SILENT = VIEWS | {Op.CONSTANT, Op.VARIABLE}
+#: The most lines of operations and of results on a card, and the most inputs that have cards of their own.
+_OPERATIONS, _RESULTS, _INPUTS = 4, 2, 12
+
+
+def _operation(node: Node) -> str:
+    if isinstance(node.arg, Reduction):
+        return node.arg.combiner.name + " scan" * (node.op is Op.SCAN)
+    return node.op.name.lower()
+
+
+def _shape(node: Node) -> str:
+    """A size that differs between devices is a long expression, and is shown as the most that it can be."""
+    return "×".join(f"≤{largest(size)}" if len(str(size)) > 12 else str(size) for size in node.shape) or "scalar"
+
+
+def _at_most(most: int, labels: list[Label]) -> list[Label]:
+    return labels if len(labels) <= most else [*labels[: most - 1], Label("", f"and {len(labels) - most + 1} more")]
+
+
+def exchange_title(exchange: Exchange) -> str:
+    return exchange.collective.name.replace("_", "-")
+
+
+def schedule_graph(run: Run, titles: Sequence[Label], tones: Sequence[Tone], steps: range) -> Block:
+    """These kernels, each a card with the user's operations that it fuses and the tensors that it stores."""
+    calls, origins = [run.schedule.calls[step] for step in steps], run.origins
+    cards = []
+    for step, call in zip(steps, calls, strict=True):
+        results = [Label(f"→ {shortened(origins.name(x) or '', 24)}".strip(), _shape(x)) for x in call.outputs]
+        operations = _at_most(_OPERATIONS, _operations(call, origins))
+        cards.append(Card(titles[step], tones[step], operations, _at_most(_RESULTS, results)))
+    exchanges = [one for one in run.schedule.exchanges if steps.start <= one.before <= steps.stop][: len(calls) + 4]
+    for exchange in exchanges:
+        results = [Label(f"→ {shortened(origins.name(x) or '', 24)}".strip(), _shape(x)) for x in exchange.outputs]
+        cards.append(Card(Label(exchange_title(exchange)), EXCHANGE_TONE, footer=_at_most(_RESULTS + 1, results)))
+    drawn: list[Call | Exchange] = [*calls, *exchanges]
+    holders = {node: number for number, step in enumerate(drawn) for node in step.outputs}
+    inputs = list(dict.fromkeys(node for step in drawn for node in step.inputs if node.op is Op.INPUT))
+    for node in inputs if len(inputs) <= _INPUTS else ():
+        holders[node] = len(cards)
+        cards.append(Card(Label(shortened(origins.name(node) or "input", 24), _shape(node)), Tone.GREY, is_data=True))
+    edges = [(holders[node], number) for number, step in enumerate(drawn) for node in step.inputs if node in holders]
+    return draw(cards, edges, "The operations, grouped into kernels")
+
+
+def _operations(call: Call, origins: Origins) -> list[Label]:
+    """A line for each call that the user made, with the primitives that this kernel has of it."""
+    found: dict[object, tuple[str, dict[str, None]]] = {}
+    for node in walk([*call.faults, *call.outputs], stop=call.inputs.__contains__):
+        positions = origins.schedule.origins.get(node)
+        if positions and node not in call.inputs and node.op not in _SILENT:
+            position = min(positions)
+            _, primitives = found.setdefault(origins.call_at(position), (origins.operation_at(position), {}))
+            primitives[_operation(node)] = None
+    return [
+        Label(method, shortened(" ".join(one for one in primitives if one != method), 22))
+        for method, primitives in found.values()
+    ]
+
+
+def expression_graph(root: Node, unchanged: Collection[Node], tone: Tone, most: int = 16) -> Block:
+    """The top of an expression, with the nodes that changed in colour. What did not change is folded into its text."""
+    numbers, waiting, cards, edges = {root: 0}, deque([root]), [], []
+    while waiting:
+        node = waiting.popleft()
+        is_leaf = node in unchanged or not node.inputs or len(numbers) + len(node.inputs) > most
+        label = Label(shortened(str(node), 26)) if is_leaf else _heading(node)
+        cards.append(Card(label, Tone.GREY if node in unchanged else tone, is_data=is_leaf))
+        for operand in () if is_leaf else node.inputs:
+            if operand not in numbers:
+                numbers[operand] = len(numbers)
+                waiting.append(operand)
+            edges.append((numbers[operand], numbers[node]))
+    return draw(cards, edges, shortened(str(root), 200), in_order=True)
+
+
+def _heading(node: Node) -> Label:
+    subject = node.arg.name if isinstance(node.arg, Array) else f"of {node.arg}" if isinstance(node.arg, Node) else ""
+    return Label(_operation(node), shortened(subject, 34))

@@ -1,0 +1,48 @@
+"""Tells the parts of a training step apart."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+from nbgrad.compile.fusion.costs import VIEWS
+from nbgrad.compile.ir.node import Node, walk
+from nbgrad.report.run import Run
+from nbgrad.report.views.document import Tone
+
+
+class Phase(Enum):
+    FORWARD = Tone.BLUE
+    BACKWARD = Tone.ORANGE  # it holds part of a gradient
+    UPDATE = Tone.PURPLE  # it holds none, but comes of one
+
+    @property
+    def title(self) -> str:
+        return self.name.lower()
+
+
+def phases_of(run: Run) -> list[Phase]:
+    """The phase of each of a schedule's kernels.
+
+    Differentiating records some forward values again, so an operation is a gradient's only if nothing else made it.
+    """
+    gradients = {at for at, origin in enumerate(run.origins.recorded) if origin.method in ("backward", "gradient")}
+    derived: set[Node] = set()
+    phases = []
+    for step, call in enumerate(run.schedule.calls):
+        for exchange in (one for one in run.schedule.exchanges if one.before == step):
+            derived.update(
+                node for node, sent in zip(exchange.outputs, exchange.inputs, strict=True) if sent in derived
+            )
+        has_gradient = False
+        for node in walk(call.outputs, stop=call.inputs.__contains__) if gradients else ():
+            if node in call.inputs or not node.inputs:
+                continue
+            positions = run.schedule.origins.get(node)
+            is_gradient = bool(positions and positions <= gradients and node.op not in VIEWS)
+            has_gradient |= is_gradient
+            if is_gradient or not derived.isdisjoint(node.inputs):
+                derived.add(node)
+        # A forward kernel may also store a factor of a gradient, such as the mask of a ReLU.
+        is_forward = not call.outputs or not derived.issuperset(call.outputs)
+        phases.append(Phase.FORWARD if is_forward else Phase.BACKWARD if has_gradient else Phase.UPDATE)
+    return phases

@@ -1,0 +1,121 @@
+"""The view of `%%schedule`: the graph grouped into kernels, why each one ends, and what memory holds meanwhile."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from nbgrad.compile.memory import nbytes_of
+from nbgrad.devices.buffer import show_bytes
+from nbgrad.report.kernels import KernelLaunch
+from nbgrad.report.lifetimes import Kind, bytes_in_use, lifetimes, peak_bytes
+from nbgrad.report.record import Record
+from nbgrad.report.run import Run
+from nbgrad.report.views.charts import lifetime_chart
+from nbgrad.report.views.document import (
+    Block,
+    Document,
+    Figure,
+    Fold,
+    Heading,
+    Headline,
+    Paragraph,
+    Span,
+    Table,
+    Text,
+    counted,
+    quiet,
+    shortened,
+    strong,
+)
+from nbgrad.report.views.drawing import Label
+from nbgrad.report.views.figures import where
+from nbgrad.report.views.graphs import schedule_graph
+from nbgrad.report.views.kernels import NOTHING_RAN
+from nbgrad.report.views.phases import Phase, phases_of
+from nbgrad.report.views.sharding import bytes_sent, what_moves, where_tensors_live
+
+#: At full detail: the schedules that are drawn, and for each its kernels in the graph and table, and its buffers.
+_SCHEDULES, _NODES, _ROWS, _BUFFERS = 3, 80, 80, 300
+
+Numbered = list[tuple[int, KernelLaunch]]
+
+
+def schedule_view(record: Record, detail: float = 1.0) -> Document:
+    schedules: dict[Run, Numbered] = {run: [] for run in record.runs}
+    for number, kernel in enumerate(record.kernels):
+        if len(kernels := schedules[kernel.run]) == kernel.step:
+            kernels.append((number, kernel))
+    if not schedules:
+        return NOTHING_RAN
+    largest = sorted(schedules, key=lambda run: -len(schedules[run]))[:_SCHEDULES]
+    launches = Counter(launch.run for launch in record.launches)
+    blocks: list[Block] = [_headline(record, largest[0])]
+    for number, run in enumerate(schedules, 1):
+        if run in largest:
+            share = len(schedules[run]) / max(sum(len(schedules[one]) for one in largest), 1)
+            body = _one_schedule(run, schedules[run], detail * max(share, 0.25))
+            times = f", launched {launches[run]:,} times" * (launches[run] > 1)
+            title = [strong(f"Schedule {number}"), quiet(f"  {counted(len(schedules[run]), 'kernel')}{times}")]
+            blocks += body if len(schedules) == 1 else [Fold(title, body, run is largest[0], is_open_in_text=True)]
+    if len(schedules) > len(largest):
+        blocks.append(Paragraph([quiet(f"{counted(len(schedules) - len(largest), 'shorter schedule')} left out.")]))
+    return blocks
+
+
+def _headline(record: Record, largest: Run) -> Headline:
+    figures = [Figure(counted(len(record.kernels), "kernel"), where(record, with_threads=False))]
+    phases = Counter(phases_of(largest))
+    if len(record.launches) == 1 and set(phases) - {Phase.FORWARD}:
+        figures += [Figure(str(phases[phase]), phase.title, phase.value) for phase in Phase if phases[phase]]
+    if sharded := [launch.run for launch in record.launches if launch.run.group]:
+        sent = sum(times * bytes_sent(run, run.schedule.exchanges) for run, times in Counter(sharded).items())
+        exchanges = counted(sum(len(run.schedule.exchanges) for run in sharded), "exchange")
+        figures.append(Figure(exchanges, f"in which each sends {show_bytes(sent)}" if sent else "between them"))
+    figures.append(Figure(show_bytes(max(map(peak_bytes, record.runs))), "at the peak" + ", on each" * bool(sharded)))
+    temporary = sum(one.nbytes for one in lifetimes(largest) if one.kind in (Kind.TEMPORARY, Kind.SCRATCH))
+    if (shared := largest.memory.allocations[-1]) < 0.9 * temporary:
+        figures.append(Figure(show_bytes(shared), f"holds {show_bytes(temporary)} of temporaries"))
+    return Headline(figures)
+
+
+def _one_schedule(run: Run, kernels: Numbered, detail: float) -> list[Block]:
+    most = max(round(_ROWS * detail / 3), 4)
+    first_kernel = kernels[0][0] if kernels else 0
+    sharing = [*where_tensors_live(run, most), *what_moves(run, first_kernel, most)] if run.group else []
+    if not kernels:
+        return sharing
+    phases, in_use = phases_of(run), bytes_in_use(run)
+    titles = [Label(f"{number} {kernel.name}") for number, kernel in kernels]
+    busiest, nodes = in_use.index(max(in_use)), max(round(_NODES * detail), 6)
+    first = max(min(busiest - nodes // 2, len(kernels) - nodes), 0)
+    drawn = range(first, min(first + nodes, len(kernels)))
+    graph = schedule_graph(run, titles, [phase.value for phase in phases], drawn)
+    is_training = set(phases) != {Phase.FORWARD}
+
+    def stored_bytes(step: int) -> int:
+        return sum(map(nbytes_of, kernels[step][1].call.outputs))
+
+    steps = sorted(sorted(range(len(kernels)), key=stored_bytes, reverse=True)[: max(round(_ROWS * detail), 4)])
+    rows: list[list[Text]] = [
+        [
+            [quiet(str(kernels[step][0]))],
+            [strong(kernels[step][1].name)],
+            *([[Span(phases[step].title, phases[step].value)]] if is_training else []),
+            [show_bytes(stored_bytes(step))],
+            [shortened(kernels[step][1].reason, 300)],
+        ]
+        for step in steps
+    ]
+    blocks: list[Block] = [graph]
+    if len(kernels) > nodes:
+        blocks.append(Paragraph([quiet(f"The graph has the {nodes} kernels around the peak of memory.")]))
+    columns = ["#", "kernel", *["pass"] * is_training, "stores", "why it ends here"]
+    blocks += [*sharing, Heading("Boundaries"), Table(columns, "><" + "<" * is_training + ">~", rows)]
+    if len(steps) < len(kernels):
+        blocks.append(Paragraph([quiet(f"{counted(len(kernels) - len(steps), 'kernel')} that store less left out.")]))
+    chart = lifetime_chart(lifetimes(run), peak_bytes(run), [n for n, _ in kernels], round(_BUFFERS * detail))
+    parts = f"{show_bytes(sum(run.input_bytes))} of inputs, {show_bytes(sum(run.memory.allocations[:-1]))} of results"
+    arena = run.memory.allocations[-1]
+    parts += f" and {show_bytes(arena)} that temporaries take turns in" if arena else " and no temporaries"
+    fullest = f" Most is in use during kernel {kernels[busiest][0]}." * (len(kernels) > 1)
+    return [*blocks, Heading("Memory"), Paragraph([f"{parts}.{fullest}"]), chart]

@@ -1,0 +1,111 @@
+"""Spells a document as text: plain, as the twin of its HTML, or coloured, for a terminal."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Iterator
+from itertools import zip_longest
+
+from nbgrad.report.views.document import (
+    Bar,
+    Block,
+    Columns,
+    Document,
+    Facts,
+    Fold,
+    Heading,
+    Headline,
+    Inline,
+    Listing,
+    Paragraph,
+    Picture,
+    Span,
+    Table,
+    Text,
+    Tone,
+    joined,
+    quiet,
+    strong,
+)
+
+_INDENT, _BAR, _WIDTH = "  ", 8, 110
+_MARKS = {"+": Tone.GREEN, "-": Tone.RED, ">": Tone.ORANGE}
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
+
+
+def as_text(document: Document, in_colour: bool = False) -> str:
+    """A document's text, without its pictures.
+
+    >>> print(as_text([Table(["name", "size"], "<>", [[["a"], ["1"]], [["beta"], ["1024"]]])]))
+    name  size
+    a        1
+    beta  1024
+    """
+    lines = ("".join(_spell(part, in_colour) for part in line).rstrip() for line in _lines(document))
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip("\n")
+
+
+def _spell(part: Inline, in_colour: bool = False) -> str:
+    if isinstance(part, Bar):
+        filled = round(_BAR * min(part.share, 1))
+        return _spell(Span("━" * filled, part.tone), in_colour) + " " * (_BAR - filled)
+    span = Span(part) if isinstance(part, str) else part
+    text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], span.text)  # the user's text must not steer the terminal
+    codes = ["1"] * span.is_strong + ([str(span.tone.terminal)] if span.tone else [])
+    return f"\x1b[{';'.join(codes)}m{text}\x1b[0m" if in_colour and codes and text else text
+
+
+def _width(text: Text) -> int:
+    return sum(len(_spell(part)) for part in text)
+
+
+def _lines(document: Document) -> Iterator[Text]:
+    for block, following in zip_longest(document, document[1:]):
+        if not (isinstance(block, Heading) and isinstance(following, Picture)):  # it would be left over nothing
+            yield from _block_lines(block)
+
+
+def _block_lines(block: Block) -> Iterator[Text]:
+    match block:
+        case Headline():
+            facts: list[Text] = [[strong(one.value, one.tone), f" {one.label}".rstrip()] for one in block.figures]
+            yield from (joined(facts, quiet(" · ")), [])
+        case Heading():
+            yield from ([], [strong(block.title)])
+        case Paragraph():
+            yield block.text
+        case Facts():
+            width = max((len(label) for label, _ in block.rows), default=0)
+            for label, text in block.rows:
+                yield [quiet(label.ljust(width + 2)), *text]
+        case Table():
+            yield from (*_table_lines(block), [])
+        case Listing():
+            for line in block.lines:
+                yield [Span(line.mark and f"{line.mark} ", _MARKS.get(line.mark)), *line.spans]
+        case Fold() if block.is_open or block.is_open_in_text:
+            yield from ([], block.title, *([_INDENT, *line] for line in _lines(block.blocks)), [])
+        case Fold():
+            yield [quiet("▸ "), *block.title]
+        case Columns():
+            for column in block.columns:
+                yield from _lines(column)
+
+
+def _table_lines(table: Table) -> Iterator[Text]:
+    """Prose that would make the table too wide goes under its row."""
+    rows = [[[quiet(title)] for title in table.titles], *table.rows]
+    widths = [max(_width(row[column]) for row in rows) for column in range(len(table.titles))]
+    is_wide = sum(widths) + 2 * len(widths) > _WIDTH
+    below = [column for column, alignment in enumerate(table.alignment) if alignment == "~" and is_wide]
+    for number, row in enumerate(rows):
+        cells = []
+        for column, text in enumerate(row):
+            padding = " " * (widths[column] - _width(text))
+            if column not in below:
+                cells.append([padding, *text] if table.alignment[column] == ">" else [*text, padding])
+        yield joined(cells, "  ")
+        for column in below if number else ():
+            for line in textwrap.wrap("".join(map(_spell, row[column])), _WIDTH - 4):
+                yield [2 * _INDENT, quiet(line)]

@@ -1,0 +1,176 @@
+"""The view of `%%timings`: what ran when, each kernel's and each line's share, the roofline, and memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+from nbgrad.compile.ir.node import walk
+from nbgrad.compile.ir.op import Op
+from nbgrad.devices.buffer import show_bytes
+from nbgrad.report.events import events
+from nbgrad.report.kernels import KernelLaunch, Row
+from nbgrad.report.lifetimes import bytes_in_use
+from nbgrad.report.origins import Line
+from nbgrad.report.record import Record
+from nbgrad.report.timing import show_seconds
+from nbgrad.report.views import charts
+from nbgrad.report.views.document import (
+    Bar,
+    Block,
+    Columns,
+    Document,
+    Heading,
+    Paragraph,
+    Table,
+    Text,
+    Tone,
+    quiet,
+    shortened,
+)
+from nbgrad.report.views.figures import headline, show_count, show_share, timing_text
+from nbgrad.report.views.graphs import EXCHANGE_TONE
+from nbgrad.report.views.kernels import NOTHING_RAN, left_out, row_name, row_speed
+from nbgrad.report.views.listings import coloured
+from nbgrad.report.views.phases import phases_of
+from nbgrad.report.views.sharding import device_by_device, exchange_times
+
+#: The ways to sort the table. Each puts the kernel most worth a look first.
+ORDERS: dict[str, Callable[[Row], float]] = {
+    "time": lambda row: -row.seconds,
+    "order of launch": lambda row: row.number,
+    "share of the limit": lambda row: row_speed(row).share,
+    "flops": lambda row: -row.flops,
+    "bytes": lambda row: -row.bytes,
+    "launches": lambda row: -len(row.launches),
+}
+_EVENT_TONES = {"compile": Tone.TEAL, "copy": Tone.GREY, "run": Tone.BLUE, "exchange": EXCHANGE_TONE}
+_ROWS, _LINES, _STRETCHES, _MOST_STEPS = 30, 12, 150, 2000
+
+
+class Timings:
+    """Draws its charts once, so that sorting the table beneath them is quick."""
+
+    def __init__(self, record: Record) -> None:
+        self.record, self.rows = record, record.rows()
+        self.phases = {run: phases_of(run) for run in record.runs}
+        self.tones = {row: self.phases[row.kernel.run][row.kernel.step].value for row in self.rows}
+        self._charts: dict[float, Document] = {}
+
+    def view(self, detail: float = 1.0, order: str = "time") -> Document:
+        record, rows = self.record, self.rows
+        exchanges = exchange_times(record, max(round(_LINES * detail), 4))
+        if not rows:
+            return [*device_by_device(record, _STRETCHES), *exchanges] if exchanges else NOTHING_RAN
+        if record.timing() is None:
+            return [headline(record), Paragraph([quiet("Only code that runs on a real device has timings.")])]
+        if detail not in self._charts:
+            self._charts[detail] = self._draw(max(round(_STRETCHES * detail), 10))
+        table = _table(rows, self.tones, order, max(round(_ROWS * detail), 4))
+        lines = _lines(record, rows)
+        return [headline(record), *self._charts[detail], *exchanges, *lines, Heading(f"Kernels, by {order}"), *table]
+
+    def _draw(self, most: int) -> Document:
+        legend = {phase.title: phase.value for phases in self.phases.values() for phase in phases}
+        roofline, memory = _roofline(self.rows, self.tones, most // 3), _memory(self.record)
+        if any(run.group for run in self.record.runs):
+            in_turn = device_by_device(self.record, most)
+        else:
+            legend = legend if len(legend) > 1 else {"run": Tone.BLUE}
+            in_turn = [Heading("Kernel by kernel"), _kernel_by_kernel(self.rows, self.tones, legend, most)]
+        return [
+            *_as_it_happened(self.record, most),
+            *in_turn,
+            Columns([[Heading("Roofline"), roofline], [Heading("Memory in use"), memory]]),
+        ]
+
+
+def _as_it_happened(record: Record, most: int) -> list[Block]:
+    lanes: dict[str, list[charts.Stretch]] = {}
+    kinds = set()
+    for event in events(record):
+        stretch = charts.Stretch(event.start, event.seconds, _EVENT_TONES[event.kind], event.name)
+        lanes.setdefault(event.lane, []).append(stretch)
+        kinds.add(event.kind)
+    if not lanes or (kinds == {"run"} and len(record.launches) == 1):  # it would only repeat the next chart
+        return []
+    legend = {kind: tone for kind, tone in _EVENT_TONES.items() if kind in kinds}
+    return [Heading("As it first ran"), charts.timeline(lanes, legend, most)]
+
+
+def _kernel_by_kernel(rows: Sequence[Row], tones: dict[Row, Tone], legend: dict[str, Tone], most: int) -> Block:
+    lanes: dict[str, list[charts.Stretch]] = {}
+    for row, start in zip(rows, accumulate((row.seconds for row in rows), initial=0.0), strict=False):
+        stretch = charts.Stretch(start, row.seconds, tones[row], f"{row.number} {row.kernel.name}")
+        lanes.setdefault(row.kernel.device, []).append(stretch)
+    return charts.timeline(lanes, legend, most)
+
+
+def _table(rows: Sequence[Row], tones: dict[Row, Tone], order: str, most: int) -> list[Block]:
+    total, shown = sum(row.seconds for row in rows) or 1e-9, sorted(rows, key=ORDERS[order])[:most]
+    cells: list[list[Text]] = [
+        [
+            [quiet(str(row.number))],
+            row_name(row),
+            timing_text(row.timing) if row.timing else [],
+            [f"{show_share(row.seconds / total)} ", Bar(row.seconds / total, tones[row])],
+            [show_count(row.kernel.flops)],
+            [show_bytes(row.kernel.bytes)],
+            [(speed := row_speed(row)).rate.value, quiet(f" {speed.rate.label}")],
+            [show_share(speed.share)],
+        ]
+        for row in shown
+    ]
+    titles = ["#", "kernel", "time", "of the total", "flops", "bytes", "speed", "of limit"]
+    return [Table(titles, "><>>>>>>", cells), *left_out(rows, shown, timings=True)]
+
+
+def _roofline(rows: Sequence[Row], tones: dict[Row, Tone], most: int) -> Block:
+    total, limits = sum(row.seconds for row in rows) or 1e-9, row_speed(rows[0])
+    points = [
+        charts.Point(str(row.number), row.flops / row.bytes, row_speed(row).flops, row.seconds / total, tones[row])
+        for row in sorted(rows, key=ORDERS["time"])[:most]
+        if row.flops and row.bytes
+    ]
+    return charts.roofline(points, limits.most_flops, limits.most_bytes)
+
+
+def _memory(record: Record) -> Block:
+    in_use, kernels = {run: bytes_in_use(run) for run in record.runs}, record.kernels
+    size = -(-len(kernels) // _MOST_STEPS)
+    batches = [kernels[start : start + size] for start in range(0, len(kernels), size)]
+    seconds = [sum(kernel.seconds or 0 for kernel in batch) for batch in batches]
+    return charts.memory_chart(seconds, [max(in_use[x.run][x.step] for x in batch) for batch in batches])
+
+
+def _line_to_blame(kernel: KernelLaunch) -> Line | None:
+    """Where its largest reduction was written or, if it has none, its result."""
+    call, origins = kernel.call, kernel.run.origins
+    members = [node for node in walk(call.outputs, stop=call.inputs.__contains__) if node not in call.inputs]
+    reductions = sorted((node for node in members if node.op is Op.REDUCE), key=lambda node: -len(node.inputs[0].shape))
+    positions = (at for node in (*reductions, *call.outputs) for at in origins.positions(node))
+    return next(filter(None, map(origins.line_at, positions)), None)
+
+
+def _lines(record: Record, rows: Sequence[Row]) -> list[Block]:
+    seconds: dict[Line, float] = {}
+    launches: Counter[Line] = Counter()
+    for row in rows:
+        if line := _line_to_blame(row.kernel):
+            seconds[line] = seconds.get(line, 0) + row.seconds
+            launches[line] += len(row.launches)
+    total = sum(row.seconds for row in rows) or 1e-9
+    cells: list[list[Text]] = [
+        [
+            [quiet(record.scope.place(line))],
+            coloured(shortened(line.text, 64), "python"),
+            [f"{launches[line]:,}"],
+            [show_seconds(seconds[line])],
+            [f"{show_share(seconds[line] / total)} ", Bar(seconds[line] / total)],
+        ]
+        for line in sorted(sorted(seconds, key=seconds.__getitem__, reverse=True)[:_LINES])
+    ]
+    note = quiet("A kernel that fuses several lines counts for the one with its reduction, or else with its result.")
+    heading = Heading("ONNX nodes" if seconds and all(line.is_node for line in seconds) else "Python lines")
+    return [heading, Table(["", "", "kernels", "time", "of the total"], "<<>>>", cells), Paragraph([note])]

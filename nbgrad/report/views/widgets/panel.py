@@ -1,0 +1,109 @@
+"""What every set of controls shares: owning its widgets, and showing a callback's error where it can be seen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ipywidgets
+
+from nbgrad.devices.device import Unavailable
+from nbgrad.report.run import CannotRun
+from nbgrad.report.views.document import Document, Paragraph, Tone, quiet, shortened
+from nbgrad.report.views.html import View, as_html, fitted
+from nbgrad.tensor.realize import shared
+
+Widget = Any
+
+
+class _Frame(ipywidgets.VBox):  # type: ignore[misc]
+    def __repr__(self) -> str:
+        return "(controls, which need a running kernel)"
+
+
+class Panel:
+    """`frame` is what to display. A subclass makes every widget through `make`, so that `close` finds it."""
+
+    def __init__(self) -> None:
+        self._owned: list[Widget] = []
+        self._is_reacting = True
+        self.frame = self.make(_Frame, layout={"margin": "2px 0 6px 0"})
+        self.status = self.pane()
+
+    def make(self, kind: Callable[..., Widget], *arguments: Any, **traits: Any) -> Widget:
+        self._owned.append(widget := kind(*arguments, **traits))
+        return widget
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._owned)
+
+    def close(self) -> None:
+        for widget in self._owned:
+            parts = [getattr(widget, name) for name in ("layout", "style") if widget.has_trait(name)]
+            widget.unobserve_all()
+            for part in (widget, *parts):
+                part.close()
+        self._owned.clear()
+
+    def pane(self, **layout: str) -> Widget:
+        """Room for a document."""
+        return self.make(ipywidgets.HTML, layout={"margin": "0", "min_width": "0", **layout})
+
+    def row(self, *children: Widget) -> Widget:
+        return self.make(ipywidgets.HBox, children, layout={"flex_flow": "row wrap", "align_items": "center"})
+
+    def choice(self, label: str, options: Any, react: Callable[[], None], width: str = "auto", **traits: Any) -> Widget:
+        layout = {"width": width, "max_width": "100%", "margin": "2px 14px 2px 0"}
+        style = {"description_width": "initial"}
+        widget = self.make(
+            ipywidgets.Dropdown, description=label, options=options, layout=layout, style=style, **traits
+        )
+        return self.watch(widget, react)
+
+    def button(self, label: str, react: Callable[[], None], hint: str = "", **traits: Any) -> Widget:
+        layout = {"width": "auto", "margin": "2px 6px 2px 0"}
+        widget = self.make(ipywidgets.Button, description=label, tooltip=hint or label, layout=layout, **traits)
+        widget.on_click(lambda _: self.guarded(react))
+        return widget
+
+    def watch(self, widget: Widget, react: Callable[[], None]) -> Widget:
+        widget.observe(lambda _: self.guarded(react) if self._is_reacting else None, "value")
+        return widget
+
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """Change widgets without reacting to that."""
+        was_reacting, self._is_reacting = self._is_reacting, False
+        try:
+            yield
+        finally:
+            self._is_reacting = was_reacting
+
+    def guarded(self, react: Callable[[], None]) -> None:
+        """Left to itself, an error in a callback goes to a log that nobody has open."""
+        self.status.value = ""
+        try:
+            with shared.lock:  # a search may be compiling and timing on its own thread
+                react()
+        except Exception as error:
+            self.complain(error)
+
+    def complain(self, error: Exception) -> None:
+        is_refusal = isinstance(error, ValueError | CannotRun | Unavailable)
+        message = str(error) if is_refusal else f"{type(error).__name__}: {error}"
+        self.say([Paragraph([shortened(message, 1000)], Tone.RED)])
+
+    def say(self, document: Document) -> None:
+        self.status.value = as_html(document) if document else ""
+
+    @contextmanager
+    def busy(self, doing: str) -> Iterator[None]:
+        self.say([Paragraph([quiet(f"{doing}…")])])
+        yield
+        self.say([])
+
+
+def fill(pane: Widget, view: View) -> None:
+    pane.value = fitted(view)[1]

@@ -1,0 +1,191 @@
+"""The controls of `%%tune`: edit one kernel's opts or search for them, and have it timed at each change."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+import ipywidgets
+
+from nbgrad.compile.ir.custom import Custom
+from nbgrad.compile.opts.legal import legal_opts
+from nbgrad.compile.opts.text import Opt, parse_opts, show_opts
+from nbgrad.report.kernels import Row
+from nbgrad.report.record import Record
+from nbgrad.report.views.document import Document, Paragraph, Tone
+from nbgrad.report.views.kernels import LEVELS, level_fold
+from nbgrad.report.views.tuning import Attempt, attempts_view, axes_view, progress_view, saved_view
+from nbgrad.report.views.widgets.foreground import executing
+from nbgrad.report.views.widgets.panel import Panel, Widget, fill
+from nbgrad.runtime.pins import pin, pins, unpin
+from nbgrad.runtime.search import attempts
+from nbgrad.tensor.realize import shared
+
+_REPEATS, _BEAM = 10, 2
+_REDRAW_SECONDS = 0.7
+
+
+class Tuner(Panel):
+    def __init__(self, record: Record, row: Row, save: Callable[[Document], None]) -> None:
+        """`save` replaces the output that stays in the notebook."""
+        super().__init__()
+        self.first, self.first_row, self.save = record, row, save
+        self.record, self.tuned = record, row
+        self.attempts = [Attempt(row.kernel.call.kernel.opts, row.timing.median if row.timing else 0)]
+        self.history = [0]  # the attempts that undoing goes back through
+        self.searcher: threading.Thread | None = None
+        self.stopping = threading.Event()
+
+        self.axes, self.chart, self.code = self.pane(), self.pane(flex="0 0 410px"), self.pane(flex="1 1 420px")
+        self.chips: list[Widget] = []
+        self.applied = self.row()
+        self.menu = self.choice("", [], self.add_chosen, "170px")
+        layout = {"width": "200px", "margin": "2px 14px 2px 0"}
+        hint = "or type some, and press Enter"
+        self.typed = self.make(ipywidgets.Text, placeholder=hint, continuous_update=False, layout=layout)
+        self.watch(self.typed, self.add_typed)
+        self.undo = self.button("Undo", self.go_back, icon="undo")
+        clear = self.button("Clear", lambda: self.attempt(()), "Remove every opt")
+        restart = self.button("Reset", lambda: self.attempt(self.attempts[0].opts), "Go back to the first opts")
+        results = self.make(ipywidgets.HBox, [self.code, self.chart], layout={"flex_flow": "row wrap"})
+        self.search = self.button("Search", self.start_search, "Try the neighbours of these opts", icon="search")
+        self.stop = self.button("Stop", self.stopping.set, icon="stop", disabled=True)
+        self.pin = self.button("Pin", self.toggle_pin, "Have ordinary code use these opts", icon="thumb-tack")
+        self.editors = [self.menu, self.typed, self.undo, clear, restart, self.search, self.pin]
+        editing = self.row(*self.editors[:-1], self.stop, self.pin)
+        editors = [] if isinstance(row.kernel.call.kernel.formula, Custom) else [self.applied, editing]
+        self.frame.children = [self.axes, *editors, self.status, results]
+        self.guarded(self.show)
+
+    @property
+    def opts(self) -> tuple[Opt, ...]:
+        return self.tuned.kernel.call.kernel.opts
+
+    def add_chosen(self) -> None:
+        if self.menu.value:
+            self.attempt((*self.opts, *parse_opts(self.menu.value)))
+
+    def add_typed(self) -> None:
+        if self.typed.value.strip():
+            self.attempt((*self.opts, *parse_opts(self.typed.value)))
+            with self.unwatched():
+                self.typed.value = ""
+
+    def remove(self, number: int) -> None:
+        try:
+            self.attempt(self.opts[:number] + self.opts[number + 1 :])
+        except ValueError as problem:
+            raise ValueError(f"a later opt needs {self.opts[number]}. Without it: {problem}") from None
+
+    def go_back(self) -> None:
+        self._compile(self.attempts[self.history[-2]].opts)
+        self.history.pop()
+        self._changed()
+
+    def attempt(self, opts: tuple[Opt, ...]) -> None:
+        self._compile(opts)
+        self.history.append(len(self.attempts))
+        self.attempts.append(Attempt(opts, self.tuned.timing.median if self.tuned.timing else 0))
+        self._changed()
+
+    def _compile(self, opts: tuple[Opt, ...]) -> None:
+        record = self.first.with_opts(self.first_row, show_opts(opts))
+        record.repeat(_REPEATS)
+        self.record, self.tuned = record, record.row(self.first_row.number)
+
+    def _changed(self) -> None:
+        self.save(saved_view(self.tuned, len(self.record.rows()) == 1, first=self.attempts[0]))
+        self.show()
+
+    def show(self) -> None:
+        kernel, compiled = self.tuned.kernel, self.tuned.kernel.call.kernel
+        for number in range(len(self.chips), len(self.opts)):
+            self.chips.append(self.button("", partial(self.remove, number), "Remove this opt"))
+        for chip, opt in zip(self.chips, self.opts, strict=False):
+            chip.description = f"{opt}  ×"
+        self.applied.children = self.chips[: len(self.opts)]
+        self._enable(True)
+        fill(self.axes, lambda _: [axes_view(compiled.optimised)])
+        fill(self.code, self._code)
+        fill(self.chart, lambda _: attempts_view(kernel, self.attempts, self.history[-1]))
+        with self.unwatched():
+            legal = [(str(opt), str(opt)) for opt in legal_opts(compiled.optimised, compiled.target)]
+            self.menu.options = [("add an opt…", ""), *legal]
+            self.menu.index = 0
+
+    def _enable(self, is_idle: bool) -> None:
+        for widget in (*self.editors, *self.chips):
+            widget.disabled = not is_idle
+        self.stop.disabled = is_idle
+        self.undo.disabled |= len(self.history) < 2
+        for widget in (self.search, self.pin):
+            widget.disabled |= not self.tuned.kernel.run.can_launch
+        self.pin.description = "Unpin" if self._is_pinned() else "Pin"
+
+    def _is_pinned(self) -> bool:
+        kernel = self.tuned.kernel
+        return pins.opts.get((kernel.call.kernel.formula, kernel.device)) == self.opts
+
+    def toggle_pin(self) -> None:
+        formula, device = self.tuned.kernel.call.kernel.formula, self.tuned.kernel.run.setup.device
+        if self._is_pinned():
+            unpin(formula, device)
+        else:
+            pin(formula, device, self.opts)
+            notice = "Pinned. Until Python restarts, this formula at these sizes has these opts in place of the recipe."
+            self.say([Paragraph([notice], Tone.GREEN)])
+        self._enable(True)
+
+    def start_search(self) -> None:
+        """On a thread of its own, since the kernel's main thread must be free to hear of a click on Stop."""
+        self.stopping.clear()
+        self._enable(False)
+        self.searcher = threading.Thread(target=self._search, daemon=True)
+        self.searcher.start()
+
+    def _search(self) -> None:
+        try:
+            best = self._best_found()
+            with shared.lock:
+                if self.is_open:
+                    self.guarded(partial(self.attempt, best) if best != self.opts else self._found_nothing)
+        except Exception as error:
+            self.complain(error)
+        self._enable(True)
+
+    def _found_nothing(self) -> None:
+        self.show()
+        self.say([Paragraph(["The search found nothing faster."], Tone.GREY)])
+
+    def _best_found(self) -> tuple[Opt, ...]:
+        kernel, run = self.tuned.kernel, self.tuned.kernel.run
+        values = dict(zip(run.schedule.graph.variables, run.scalars, strict=True))
+        scalars = kernel.call.scalars(values)
+        with shared.lock:
+            search = attempts(kernel.call.kernel, run.setup.device, run.setup.threads, _BEAM, scalars)
+            found = [Attempt(*next(search))]
+        drawn = 0.0
+        while True:
+            self.say(progress_view(len(found), min(found, key=lambda attempt: attempt.seconds)))
+            if time.perf_counter() > drawn + _REDRAW_SECONDS:
+                fill(self.chart, lambda _: attempts_view(kernel, self.attempts, len(self.attempts) - 1))
+                drawn = time.perf_counter()
+            while executing and not self.stopping.wait(0.05):
+                pass
+            with shared.lock:
+                if self.stopping.is_set() or (result := next(search, None)) is None:
+                    return min(found, key=lambda attempt: attempt.seconds).opts
+            found.append(Attempt(*result))
+            self.attempts.append(found[-1])
+
+    def _code(self, detail: float) -> Document:
+        folds = (level_fold(self.tuned.kernel, level, round(300 * detail), level == "loops") for level in LEVELS[1:])
+        return [block for blocks in folds for block in blocks]
+
+    def close(self) -> None:
+        self.stopping.set()
+        with shared.lock:
+            super().close()
+        self.record.release()

@@ -1,0 +1,118 @@
+"""Kernel binaries and whole schedules, kept on disk so that a second process runs no pass.
+
+A kernel's key is a hash of its formula, its opts, the target, the device's toolchain and the compiler's own source. So
+a change to any of those gets no old entry. A schedule's key has the graph in place of a formula, and its entry lists
+the keys of its kernels.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+import pickle
+from collections.abc import Mapping
+from enum import Enum
+from functools import cache
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from cachetools import LRUCache
+
+from nbgrad.compile.binary import KernelBinary, ScheduleBinary
+from nbgrad.compile.ir.combiner import Combiner
+from nbgrad.compile.ir.dtype import DType
+from nbgrad.compile.ir.node import Node, in_order
+from nbgrad.devices import disk_cache
+from nbgrad.devices.device import Device
+
+_PACKAGE = Path(__file__).parents[1]
+#: All that has a say in what a graph is compiled to.
+_COMPILER = sorted(
+    [str(_PACKAGE / "tensor" / "structure.py")]
+    + [str(path) for folder in ("compile", "devices", "runtime") for path in (_PACKAGE / folder).rglob("*.py")]
+)
+_SPELLED_BY_REPR = (str, int, float, bytes, type(None), Enum, DType, Combiner)
+
+_kernels: LRUCache[str, KernelBinary] = LRUCache(2048)
+
+
+def _stamps() -> list[tuple[int, int]]:
+    return list(map(attrgetter("st_ctime_ns", "st_size"), map(os.stat, _COMPILER)))
+
+
+_stamps_at_import = _stamps()
+
+
+@cache
+def _compiler_hash() -> str:
+    return hashlib.sha256(b"".join(Path(path).read_bytes() for path in _COMPILER)).hexdigest()
+
+
+def prefix_for(device: Device) -> str | None:
+    """What every key for a device starts from, or None if nothing may be kept for it.
+
+    Nothing is once the compiler's files have been edited, since this process may be running the old code or the new.
+    """
+    try:
+        is_unchanged = _stamps() == _stamps_at_import
+    except OSError:
+        return None
+    if device.toolchain is None or not is_unchanged:
+        return None
+    return key_of(_compiler_hash(), device.toolchain, device.target)
+
+
+def key_of(*parts: object) -> str:
+    """A hash of plain data and IR, which is the same in every process."""
+    spelled: dict[int, str] = {}
+
+    def unspelled(node: Node) -> tuple[Node, ...]:
+        return () if id(node) in spelled else node.inputs
+
+    def spell(thing: Any) -> str:
+        if isinstance(thing, _SPELLED_BY_REPR):
+            return repr(thing)
+        if (known := spelled.get(id(thing))) is not None:
+            return known
+        if isinstance(thing, Node):  # each is hashed, since an expression that shares its parts is long to write out
+            for node in in_order([thing], unspelled):
+                if id(node) not in spelled:
+                    operands = [spelled[id(operand)] for operand in node.inputs]
+                    text = f"{node.op.name} {node.dtype.name} {spell(node.arg)} {spell(node.shape)} {operands}"
+                    spelled[id(node)] = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+            return spelled[id(thing)]
+        if isinstance(thing, tuple | list):
+            members = list(map(spell, thing))
+        elif isinstance(thing, frozenset):
+            members = sorted(map(spell, thing))
+        else:
+            members = [spell(getattr(thing, field.name)) for field in dataclasses.fields(thing)]
+        return spelled.setdefault(id(thing), f"{type(thing).__name__}({','.join(members)})")
+
+    return hashlib.sha256(spell(parts).encode()).hexdigest()
+
+
+def load_kernel(key: str) -> KernelBinary | None:
+    if key not in _kernels and (saved := disk_cache.load(key)) is not None:
+        _kernels[key] = pickle.loads(saved)
+    return _kernels.get(key)
+
+
+def store_kernel(key: str, kernel: KernelBinary) -> None:
+    _kernels[key] = kernel
+    disk_cache.store(key, pickle.dumps(kernel))
+
+
+def load_schedule(key: str) -> ScheduleBinary | None:
+    if (saved := disk_cache.load(key)) is None:
+        return None
+    schedule: ScheduleBinary
+    schedule, keys = pickle.loads(saved)
+    kernels = tuple(filter(None, map(load_kernel, keys)))
+    return schedule._replace(kernels=kernels) if len(kernels) == len(keys) else None
+
+
+def store_schedule(key: str, schedule: ScheduleBinary, keys: Mapping[KernelBinary, str]) -> None:
+    disk_cache.store(key, pickle.dumps((schedule._replace(kernels=()), [keys[kernel] for kernel in schedule.kernels])))

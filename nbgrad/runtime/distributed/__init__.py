@@ -1,0 +1,1 @@
+"""Runs one schedule on several devices at once."""

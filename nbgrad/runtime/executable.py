@@ -1,0 +1,202 @@
+"""An executable, which is a graph compiled for a device, and its plans, each of which gives every tensor its memory."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from cachetools import LRUCache
+
+from nbgrad.compile.binary import ScheduleBinary, Step
+from nbgrad.compile.interpret.graph import measuring, name_values
+from nbgrad.compile.ir.dtype import Number
+from nbgrad.compile.ir.graph import Graph
+from nbgrad.compile.ir.size import Size
+from nbgrad.compile.memory import plan_memory
+from nbgrad.compile.target import Options
+from nbgrad.devices.buffer import Buffer
+from nbgrad.devices.device import Copy, Device, Dispatch, Job, Routine, Script
+from nbgrad.devices.raw.routine import RawRoutine
+from nbgrad.runtime import cache
+from nbgrad.runtime.build import build_schedule
+from nbgrad.runtime.pins import pins
+
+if TYPE_CHECKING:
+    from nbgrad.compile.schedule import Schedule
+    from nbgrad.devices.sharding.group import Group
+
+Result = TypeVar("Result")
+_MOST_PLANS = 16
+
+
+class Executable:
+    """A graph compiled for a device. Nothing is compiled until `binary` or `schedule` is asked for.
+
+    `graph` may be a function that makes the graph. With a `key` that stands for that graph, the binary is looked for on
+    disk first, and the graph is then never made.
+    """
+
+    #: The devices that run it together, if there are several.
+    group: Group | None = None
+
+    def __init__(
+        self, graph: Graph | Callable[[], Graph], device: Device, options: Options, threads: int, key: str | None = None
+    ) -> None:
+        self._graph, self.device, self.options, self.threads, self._key = graph, device, options, threads, key
+        self._plans: LRUCache[tuple[frozenset[int], frozenset[int]], Plan] = LRUCache(_MOST_PLANS)
+        self.compile_seconds = 0.0
+        self.has_run = False
+
+    @cached_property
+    def graph(self) -> Graph:
+        return self._graph() if callable(self._graph) else self._graph
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """Its kernels at every level. Launching needs none of that, so after a hit on disk this compiles again."""
+        from nbgrad.compile.pipeline import schedule_graph  # the passes would be a third of `import nbgrad`
+
+        return _with_collector_paused(lambda: schedule_graph(self.graph, self.device.target, self.options))
+
+    @cached_property
+    def binary(self) -> ScheduleBinary:
+        start, prefix, key = time.perf_counter(), cache.prefix_for(self.device), None
+        if prefix and self._key and not self.options.rules:  # a user's rule may do anything, so it has no key
+            key = cache.key_of(prefix, self._key, self.options)
+        binary = cache.load_schedule(key) if key else None
+        binary = binary or _with_collector_paused(lambda: build_schedule(self.schedule, self.device, prefix, key))
+        self.compile_seconds += time.perf_counter() - start
+        return binary
+
+    @cached_property
+    def totals(self) -> tuple[int, Size, Size]:
+        """The kernels that one launch runs, their arithmetic operations, and the bytes that they move."""
+        kernels = [self.binary.kernels[step.kernel] for step in self.binary.steps]
+        return len(kernels), sum(kernel.flops for kernel in kernels), sum(kernel.bytes for kernel in kernels)
+
+    def count(self, scalars: Sequence[Number]) -> Sequence[int]:
+        """The `totals` of a launch with these scalars."""
+        return self.measure(self.totals, scalars)
+
+    def measure(self, sizes: Iterable[Size], scalars: Sequence[Number]) -> tuple[int, ...]:
+        """The values that sizes have in a launch with these scalars."""
+        return measuring(name_values(self.binary.variables, scalars))(sizes)
+
+    def with_options(self, options: Options, threads: int) -> Executable:
+        """The same graph, compiled again for the same device or devices."""
+        return Executable(self._graph, self.device, options, threads, self._key)
+
+    def tuned(self, scalars: Sequence[Number]) -> Executable:
+        """This executable or, where pins or a search have other opts for its kernels, one that is given those."""
+        options = self.options
+        if not options.optimise or not (options.beam or pins.opts):
+            return self
+        from nbgrad.runtime.search import tuned_opts
+
+        opts = tuned_opts(self.schedule, self.device, options, self.threads, scalars)
+        return self if opts == options.opts else self.with_options(replace(options, opts=opts, beam=0), self.threads)
+
+    def plan(self, keep: frozenset[int] = frozenset(), donated: frozenset[int] = frozenset()) -> Plan:
+        """The plan that gives the outputs and the positions in `keep`, and may overwrite the `donated` inputs."""
+        if (plan := self._plans.get((keep, donated))) is None:
+            positions = tuple(dict.fromkeys([*self.binary.outputs, *sorted(keep)]))
+            plan = self._plans[keep, donated] = self._new_plan(positions, donated)
+        return plan
+
+    def _new_plan(self, positions: tuple[int, ...], donated: frozenset[int]) -> Plan:
+        return Plan(self, positions, donated)
+
+
+class Launch(NamedTuple):
+    """One run of a plan, with its memory allocated and nothing yet changed.
+
+    `results` has a buffer for each of the plan's positions. Two may be the same buffer, and one may be an input's:
+    either because the value is that input's, or because the input was donated and is overwritten.
+    """
+
+    plan: Plan
+    inputs: Sequence[Buffer]
+    scalars: Sequence[Number]
+    results: list[Buffer]
+    job: Job
+
+
+class Plan:
+    """An executable with its memory planned. `positions` are those that a launch gives results for."""
+
+    def __init__(self, executable: Executable, positions: tuple[int, ...], donated: frozenset[int]) -> None:
+        binary = executable.binary
+        if any(kernel.is_raw for kernel in binary.kernels):
+            donated = frozenset()  # raw source can fail at any point, and the inputs must outlive that
+        self.executable, self.positions, self.donated = executable, positions, donated
+        results = [binary.homes[position] for position in positions]
+        self.memory = plan_memory(binary, results, donated)
+        self.result_buffers = [self.memory.places[tensor].buffer for tensor in results]
+        #: For each command, the step that it is, or that it makes ready for.
+        self.steps: list[Step] = []
+        self.script = self._write_script(binary)
+        self._tuned: Plan | None = None
+        self._pins_seen = -1
+        # Most small schedules have no use for an arena, and every microsecond of their launch counts.
+        self._allocate, (*sizes, arena) = executable.device.allocate, self.memory.allocations
+        self._sizes, self._no_arena = ([*sizes, arena], []) if arena else (sizes, [self._allocate(0)])
+        self._literals = binary.literals
+
+    def _write_script(self, binary: ScheduleBinary) -> Script:
+        places, commands, first_overwrite = self.memory.places, list[Dispatch | Copy](), None
+        for number, (step, workspace) in enumerate(zip(binary.steps, self.memory.workspaces, strict=True)):
+            for output, base in step.starts:
+                if places[base] != places[output]:
+                    commands.append(Copy(places[base], places[output], binary.sizes[base]))
+            if number == self.memory.first_overwrite:
+                first_overwrite = len(commands)
+            kernel = binary.kernels[step.kernel]
+            read = step.inputs[: len(kernel.arrays) - len(workspace) - len(step.outputs)]
+            commands.append(Dispatch(kernel, (*map(places.__getitem__, read + step.outputs), *workspace), step.scalars))
+            self.steps += [step] * (len(commands) - len(self.steps))
+        buffers = binary.inputs + len(self.memory.allocations)
+        return Script(tuple(commands), buffers, binary.scalar_types, first_overwrite)
+
+    @cached_property
+    def routine(self) -> Routine:
+        return load(self.executable.device, self.script, self.executable.threads)
+
+    def prepare(self, inputs: Sequence[Buffer], scalars: Sequence[Number]) -> Launch:
+        """Allocate the results, and change nothing yet."""
+        if (self._tuned or self._pins_seen != pins.changes) and (tuned := self._retuned(scalars)):
+            return tuned.prepare(inputs, scalars)
+        buffers = [*inputs, *map(self._allocate, self._sizes), *self._no_arena]
+        job = self.routine.job(buffers, [*scalars, *self._literals] if self._literals else scalars)
+        results = list(map(buffers.__getitem__, self.result_buffers))
+        return tuple.__new__(Launch, (self, inputs, scalars, results, job))  # its constructor is slower
+
+    def _retuned(self, scalars: Sequence[Number]) -> Plan | None:
+        """The plan to run in place of this one, if pins or a search give its kernels other opts."""
+        if self._pins_seen != pins.changes:
+            tuned = self.executable.tuned(scalars)
+            self._tuned = None if tuned is self.executable else tuned._new_plan(self.positions, self.donated)
+            self._pins_seen = pins.changes
+        return self._tuned
+
+
+def load(device: Device, script: Script, threads: int) -> Routine:
+    """Make a script ready to run. A device itself knows nothing of raw source."""
+    for command in script.commands:
+        if isinstance(command, Dispatch) and command.kernel.is_raw and device.has_values:
+            return RawRoutine(device, script, threads)
+    return device.load(script, threads)
+
+
+def _with_collector_paused(work: Callable[[], Result]) -> Result:
+    """Compiling makes many objects and few cycles, so the collector would spend much of the time for nothing."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        return work()
+    finally:
+        if was_enabled:
+            gc.enable()

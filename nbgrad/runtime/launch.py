@@ -1,0 +1,75 @@
+"""Runs a plan and hands over its results: the one launch, for realising and `jit` alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from nbgrad.compile.rules.checks import decode_status
+from nbgrad.devices.buffer import Buffer, show_bytes
+from nbgrad.devices.counters import GlobalCounters
+from nbgrad.devices.device import Dispatch, Fault
+from nbgrad.runtime.executable import Launch
+from nbgrad.runtime.observers import Launched, Origins, Timeline, current_observers
+
+
+def run(launch: Launch, bind: Callable[[list[Buffer]], object], origins: Origins, debug: int = 0) -> None:
+    """Run a launch, and call `bind` with its results. `origins` is called only for a report or an error.
+
+    Ctrl-C can come at any point. Until the launch first overwrites an input it is abandoned, and nothing has changed.
+    After that it is *committed*: it finishes in the background, and `bind` is called all the same, perhaps for a second
+    time, so that no tensor is left pointing at memory that has been overwritten.
+    """
+    plan, inputs, scalars, results, job = launch
+    executable, observers = plan.executable, current_observers()
+    try:
+        outcome = job.run_timed() if observers or debug >= 2 else job.run()
+        if type(outcome) is Fault:
+            raise _error_for(outcome, launch, origins)
+        kernels, flops, nbytes = executable.totals
+        if type(flops) is not int or type(nbytes) is not int or executable.group:
+            kernels, flops, nbytes = executable.count(scalars)
+        GlobalCounters.kernel_count += kernels
+        GlobalCounters.global_ops += flops
+        GlobalCounters.global_mem += nbytes
+        if outcome is not None:
+            launched = Launched(plan, inputs, scalars, origins, outcome, not executable.has_run)
+            if debug >= 2:
+                _print(launched, debug)
+            for observer in observers:
+                observer(launched)
+        executable.has_run = True
+        bind(results)
+    except BaseException:
+        if job.committed:
+            bind(results)
+        raise
+
+
+def _error_for(fault: Fault, launch: Launch, origins: Origins) -> Exception:
+    """The error that a status word stands for, with the user's line."""
+    number, index = decode_status(fault.status)
+    check = launch.plan.steps[fault.command].checks[number]
+    (size,) = launch.plan.executable.measure([check.size], launch.scalars)
+    message = check.message.replace("{index}", index, 1).replace("{size}", str(size), 1)
+    if check.position is not None and (known := origins()) and (origin := known[check.position]).line:
+        message += f" ({origin.method} on {origin.place})"
+    return check.error(message)
+
+
+def _print(launched: Launched, level: int) -> None:
+    """From `DEBUG=2`, a line for each kernel and exchange; from 3, its opts and loops; from 4, its source."""
+    executable, timed = launched.plan.executable, zip(launched.plan.script.commands, launched.seconds, strict=True)
+    kernels = [(command.kernel, seconds) for command, seconds in timed if isinstance(command, Dispatch)]
+    for number, (kernel, seconds) in enumerate(kernels):
+        flops, nbytes = executable.measure((kernel.flops, kernel.bytes), launched.scalars)
+        speed = f"{seconds * 1e3:9.3f} ms {flops / max(seconds, 1e-9) / 1e9:8.1f} GFLOPS {show_bytes(nbytes):>8}"
+        print(f"{executable.device.name} {kernel.name:24} {speed}")
+        if level >= 3:
+            call = executable.schedule.calls[number]
+            print(call.formula, kernel.opts, call.kernel.loops, sep="\n")
+        if level >= 4:
+            print(kernel.source.text)
+    if isinstance(timeline := launched.seconds, Timeline):
+        for span in timeline.spans:
+            if span.kind == "exchange" and span.lane == timeline.own:
+                print(f"{span.lane} {span.name:24} {span.seconds * 1e3:9.3f} ms")

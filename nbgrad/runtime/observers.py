@@ -1,0 +1,65 @@
+"""Lets reports and `DEBUG` watch launches. A launch is timed only while something watches."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nbgrad.compile.ir.dtype import Number
+from nbgrad.devices.buffer import Buffer
+from nbgrad.devices.sharding.link import Span
+from nbgrad.runtime.origin import Origin
+from nbgrad.runtime.overrides import Override
+
+if TYPE_CHECKING:
+    from nbgrad.runtime.executable import Plan
+
+
+class Timeline(list[float]):
+    """The seconds of each command on the device `own`, with the `spans` of every device."""
+
+    def __init__(self, commands: int, spans: Sequence[Span], own: str) -> None:
+        super().__init__([0.0] * commands)
+        self.spans, self.own = spans, own
+        for span in spans:
+            if span.lane == own and span.kind != "exchange":
+                self[span.number] = span.seconds
+
+
+#: Says where each position of a graph came from.
+Origins = Callable[[], Sequence[Origin]]
+
+
+class Launched(NamedTuple):
+    """A launch that has just finished."""
+
+    plan: Plan
+    inputs: Sequence[Buffer]
+    scalars: Sequence[Number]
+    origins: Origins  # for each position; to be called at once, and not kept
+    seconds: Sequence[float]  # for each of the plan's commands
+    is_first: bool  # the executable had never run, so it was compiled for this
+
+
+Observer = Callable[[Launched], None]
+
+
+class _Observers(threading.local):
+    each: tuple[Observer, ...] = ()
+
+
+_observers = _Observers()
+current_observers: Callable[[], tuple[Observer, ...]] = partial(getattr, _observers, "each")
+
+
+class observing(Override):
+    """Show `observer` each launch that this thread makes inside the block."""
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self._observer = observer
+
+    def _changes(self) -> tuple[_Observers, dict[str, Any]]:
+        return _observers, {"each": (*_observers.each, self._observer)}

@@ -1,0 +1,1 @@
+"""Reverse-mode automatic differentiation: the `backward` pass, and each primitive's vector-Jacobian product (`vjp`)."""

@@ -1,0 +1,158 @@
+"""Reverse-mode differentiation: one sweep from a loss to its targets, which records more lazy operations.
+
+Tracked tensors are differentiated along their history. Any other tensor can be too, along the lazy values, as long as
+no realisation has cut the way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from weakref import ref
+
+from nbgrad.compile.ir.node import in_order
+from nbgrad.compile.ir.op import Op
+from nbgrad.runtime.origin import Origin
+from nbgrad.tensor.autograd.vjp import Forward, derivative
+from nbgrad.tensor.history import History
+from nbgrad.tensor.lineage import may_depend
+from nbgrad.tensor.mode import mode, setting
+from nbgrad.tensor.tensor import Tensor, handle, value_in
+from nbgrad.tensor.value import Mark, Value, users_origin
+
+Vertex = History | Value
+
+_OVERWRITTEN = (
+    "cannot differentiate: the gradient needs a value from before a parameter was overwritten. "
+    "Differentiate first, or compute the loss again."
+)
+
+
+def _sweep(
+    order: Sequence[Vertex], seed: Tensor, targets: Collection[Vertex], recall: Callable[[Vertex], Tensor]
+) -> dict[Vertex, Tensor]:
+    """The gradients of the last of `order` at those of `targets` that it reaches."""
+    wanted = set(targets)
+    for vertex in order:
+        if not wanted.isdisjoint(_differentiable_inputs(vertex)):
+            wanted.add(vertex)
+    gradients = {order[-1]: seed}
+    caller = users_origin()[:3]
+    with setting(origin=None):
+        for vertex in reversed(order):
+            if vertex not in gradients or wanted.isdisjoint(_differentiable_inputs(vertex)):
+                continue
+            forward_origin = Origin(*vertex.origin)
+            mode.origin = *caller, forward_origin.layer, forward_origin
+            gradient = gradients[vertex] if vertex in targets else gradients.pop(vertex)
+            inputs = _differentiable_inputs(vertex)
+            needs = [operand in wanted for operand in inputs]
+            forward = Forward(vertex.op, vertex.arg, recall(vertex), [recall(operand) for operand in inputs], needs)
+            for operand, needed, part in zip(inputs, needs, derivative(forward, gradient), strict=True):
+                if needed and part is not None:
+                    gradients[operand] = gradients[operand] + part if operand in gradients else part
+    return {target: gradients[target] for target in targets if target in gradients}
+
+
+def _differentiable_inputs(vertex: Vertex) -> Sequence[Vertex]:
+    if isinstance(vertex, Value) and (vertex.cut is not None or not vertex.dtype.is_float):
+        return ()
+    if vertex.op is Mark.DETACH or vertex.op is Op.BITCAST:
+        return ()
+    return vertex.inputs[1:] if vertex.op is Mark.CUSTOM else vertex.inputs
+
+
+class _Recollection:
+    """The forward values of histories. One that is gone is recorded again; one that cannot be is ABSENT."""
+
+    def __init__(self) -> None:
+        self.values: dict[Vertex, Value] = {}
+        self.incomplete = False
+
+    def tensor(self, vertex: Vertex) -> Tensor:
+        if isinstance(vertex, Value):
+            return handle(vertex)
+        if vertex.op is Mark.PARAMETER and vertex.saved is None:
+            return handle(self._absent(vertex), vertex)
+        self._missing_inputs(vertex)
+        if vertex not in self.values:
+            for history in in_order([vertex], self._missing_inputs):
+                if history not in self.values:
+                    self.values[history] = self._record(history)
+        return handle(self.values[vertex], None if vertex.op is Mark.GIVEN else vertex)
+
+    def _missing_inputs(self, history: History) -> list[History]:
+        if history in self.values:
+            return []
+        if (value := history.saved or history.forward()) is not None:
+            self.values[history] = value
+            return []
+        return [operand for operand in history.inputs if isinstance(operand, History)]
+
+    def _record(self, history: History) -> Value:
+        if not history.inputs:
+            return self._absent(history)
+        inputs = tuple([x if isinstance(x, Value) else self.values[x] for x in history.inputs])
+        value = Value(history.op, history.dtype, history.shape, inputs, history.arg, history.device)
+        if not self.incomplete:
+            value.history, history.forward = ref(history), ref(value)
+        return value
+
+    def _absent(self, history: History) -> Value:
+        self.incomplete = True
+        return Value(Mark.ABSENT, history.dtype, history.shape, (), _OVERWRITTEN, history.device)
+
+    def check(self, gradients: Iterable[Tensor]) -> None:
+        """Raise if a gradient uses a value that could not be had."""
+        if self.incomplete:
+            for value in in_order(map(value_in, gradients), lambda value: value.inputs):
+                if value.op is Mark.ABSENT and value.arg is _OVERWRITTEN:
+                    raise RuntimeError(_OVERWRITTEN)
+
+
+def along_history(loss: History, seed: Tensor, targets: Collection[History] | None) -> dict[Vertex, Tensor]:
+    """The gradients at `targets`. With None, those of every tensor that has a `grad`; stored activations then go."""
+    steps = in_order([loss], lambda step: [operand for operand in step.inputs if isinstance(operand, History)])
+    if mode.trace is not None:
+        mode.trace.differentiate(steps)
+    chosen = dict.fromkeys([step for step in steps if step.receiver is not None] if targets is None else targets)
+    expired = dict.fromkeys(step for step in steps if step.op is Mark.ABSENT and step not in chosen)
+    recollection = _Recollection()
+    gradients = _sweep(steps, seed, chosen | expired, recollection.tensor)
+    for step in expired.keys() & gradients.keys():
+        raise RuntimeError(f"cannot differentiate through a tensor, because {step.arg}. To stop there, detach() it.")
+    recollection.check(gradients.values())
+
+    loss.spent = [step for step in steps[:-1] if step.op is not Mark.PARAMETER]
+    for step in steps:
+        if step.op is Mark.PARAMETER:
+            step.users = step.users or {}
+            step.users[id(loss)] = ref(loss)
+        elif targets is None and step.inputs:
+            step.release()
+    return gradients
+
+
+def along_values(loss: Value, seed: Tensor, targets: Collection[Value]) -> dict[Vertex, Tensor]:
+    """The gradients at `targets`, which need no history."""
+    roots: list[Vertex] = [loss]
+    order = in_order(roots, _differentiable_inputs)
+    for value in order:
+        assert isinstance(value, Value)
+        if value.cut is not None and any(target is not value and may_depend(value, target) for target in targets):
+            raise RuntimeError(
+                "cannot differentiate with respect to a tensor without requires_grad: a value that may depend on it "
+                "has been realised, and has forgotten how it was made. Set requires_grad=True before computing."
+            )
+    return _sweep(order, seed, dict.fromkeys(targets), with_history)
+
+
+def with_history(value: Vertex) -> Tensor:
+    """A tensor on a value, tracked if the value was."""
+    assert isinstance(value, Value)
+    return handle(value, value.history() if value.history else None)
+
+
+def is_tracked(value: Value) -> bool:
+    """Whether the operation that made a value is a step of a history that is still wanted."""
+    history = value.history() if value.history else None
+    return history is not None and history.op is not Mark.PARAMETER

@@ -1,0 +1,123 @@
+"""Finds a trace's tensors for a later call, and decides whether the function would do the same with them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from operator import call
+from typing import Any
+from weakref import ref
+
+from nbgrad.compile.ir.node import Node
+from nbgrad.tensor.symbolic import evaluate
+from nbgrad.tensor.tensor import Tensor
+from nbgrad.tensor.views import leave_unseen_base
+from nbgrad.transforms.jit.signature import Signature, state_of
+from nbgrad.transforms.jit.trace import Source, Trace, ambience
+from nbgrad.transforms.jit.weights import Weights
+
+
+def _base(tensor: Tensor) -> Tensor:
+    while tensor._parent is not None:
+        tensor = tensor._parent
+    return tensor
+
+
+def _nothing() -> None:
+    return None
+
+
+def _is_steady(source: Source) -> bool:
+    """Whether its state can change only with its value or its `requires_grad`, and the function changes neither."""
+    is_own = source.tensor._parent is None and isinstance(source.origin, ref)
+    return is_own and not (source.written or source.asked) and type(source.value.device) is str
+
+
+class Conditions:
+    """What a replay needs, beyond the signature. It refers to tensors weakly: one that is gone was rebound."""
+
+    def __init__(self, trace: Trace, variables: Sequence[Node]) -> None:
+        sources = trace.sources
+        self._ambience, self.guards = trace.ambience, trace.guards
+        outside = [source for source in sources if source.origin is not None]
+        self._links = [source.origin if isinstance(source.origin, ref) else _nothing for source in outside]
+        self._grads = [(source.number, source.origin) for source in outside if isinstance(source.origin, int)]
+        self.steady, self.weights = [source.number for source in outside if _is_steady(source)], Weights()
+        self._expected = {
+            source.number: (None if source.derived else source.state, source.tensor._parent is None)
+            for source in outside
+        }
+        self._unsteady = [source.number for source in outside if not _is_steady(source)]
+        self._without_grad = [source.number for source in sources if source.grad_read and source.grad is None]
+        self._same = [(source.number, source.first) for source in sources if source.first != source.number]
+        self._written = [source.number for source in sources if source.written]
+        # The trace knows nothing of the bases of these, which may be other tensors in each call.
+        self._loose = [source.number for source in sources if source.origin is None or isinstance(source.origin, int)]
+        self._layouts = [
+            (number, sources[number].tensor._layout)
+            for number in self._loose
+            if sources[number].written or sources[number].laid_out
+        ]
+        changes = trace.differentiates or any(x.written or x.asked or x.grad_set for x in sources)
+        self._distinct = len(trace.distinct) if changes else 0
+        self._has_only_arguments = not (outside or changes or self._without_grad or self._same or self._layouts)
+        # The function may have asked whether two tensors are one, so no argument may newly be another that it knew.
+        self._arguments = len({source.first for source in sources if source.origin is None})
+        self._others = frozenset(id(source.tensor) for source in trace.distinct if isinstance(source.origin, ref))
+        self._may_alias = self._arguments > 1 or (self._arguments and self._others)
+        self._fixed = trace.fixed.intersection(variables)
+        self._comparisons = list(trace.comparisons.items()) if variables else []
+
+    def tensors(self, called: Signature, variables: Mapping[Node, Node]) -> list[Tensor] | None:
+        """A tensor for each of the trace's sources, or None if the trace does not serve this call."""
+        if ambience() != self._ambience or (variables and not self._serves(variables)):
+            return None
+        if self.guards is not None and self.guards.changed(called.objects) is not None:
+            return None
+        if self._may_alias and len(set(map(id, called.tensors)) - self._others) != self._arguments:
+            return None
+        if self._has_only_arguments:
+            return called.tensors
+        tensors: list[Any] = [*called.tensors, *map(call, self._links)]
+        for number, owner in self._grads:
+            tensors[number] = None if tensors[owner] is None else tensors[owner]._grad
+        if self.weights.gathered is None and not self._are_as_expected(tensors, self.steady):
+            return None
+        if self._unsteady and not self._are_as_expected(tensors, self._unsteady):
+            return None
+        for number in self._without_grad:
+            if tensors[number]._grad is not None:
+                return None
+        for number, first in self._same:
+            if tensors[number] is not tensors[first]:
+                return None
+        if self._distinct and len(set(map(id, tensors))) != self._distinct:
+            return None
+        return None if (self._written or self._layouts) and self.writes_are_shared(tensors) else tensors
+
+    def _are_as_expected(self, tensors: Sequence[Tensor | None], numbers: list[int]) -> bool:
+        for number in numbers:
+            tensor, (state, is_base) = tensors[number], self._expected[number]
+            if tensor is None or (tensor._parent is None) is not is_base or (state and state_of(tensor) != state):
+                return False
+        return True
+
+    def _serves(self, variables: Mapping[Node, Node]) -> bool:
+        if any(variables[variable] is not variable for variable in self._fixed):
+            return False
+        values = {traced: evaluate(variable, {}) for traced, variable in variables.items()}
+        return all(test(evaluate(node, values), 0) == outcome for (node, test), outcome in self._comparisons)
+
+    def writes_are_shared(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether a write would reach a tensor in a way that the trace cannot know of."""
+        for number in self._loose:
+            tensor = tensors[number]
+            if tensor._parent is not None:
+                leave_unseen_base(tensor)
+            if tensor._parent is not None:
+                base = _base(tensor)
+                if any(tensors[written] is base for written in self._written):
+                    return True
+        for number, layout in self._layouts:
+            if tensors[number]._parent is not None or tensors[number]._layout != layout:
+                return True
+        return False

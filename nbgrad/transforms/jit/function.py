@@ -1,0 +1,227 @@
+"""The decorator: keeps a function's replays by signature, and traces it when none of them serves a call."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Hashable
+from types import MethodType
+from typing import Any, Generic, TypeVar
+from weakref import ref
+
+from nbgrad.compile.ir.node import Node
+from nbgrad.tensor.mode import mode
+from nbgrad.tensor.realize import realize, shared
+from nbgrad.tensor.tensor import Tensor, value_in
+from nbgrad.tensor.value import users_origin
+from nbgrad.transforms.containers import found_by_name, saved_name, unflatten
+from nbgrad.transforms.guards import Watcher
+from nbgrad.transforms.jit.replay import Replay
+from nbgrad.transforms.jit.signature import Signature, signature
+from nbgrad.transforms.jit.trace import Trace
+
+Result = TypeVar("Result")
+
+_MOST_SIGNATURES, _MOST_REPLAYS = 128, 16  # the latter for each signature
+#: A function that cannot be replayed is watched only this often, to see whether it now can. Watching is slow.
+_RETRY_EVERY = 16
+#: So many calls in a row with failed guards are a setting that changes for ever, and worth a word.
+_MANY_MISSES = 64
+
+
+class Variants:
+    """The replays for one signature, latest first, and how the calls that none of them served have gone."""
+
+    def __init__(self) -> None:
+        self.replays: list[Replay] = []
+        self.misses = 0  # calls in a row that had to run the Python
+        self.obstacle: str | None = None  # why the last trace could not be kept
+        self.is_unguarded = False  # and whether that trace used a lock, a file or the like
+        self.repeats = 0  # for how many calls since then that has been so
+
+    @property
+    def is_worth_watching(self) -> bool:
+        return (self.misses if self.misses > _MANY_MISSES else self.repeats) % _RETRY_EVERY == 0
+
+
+class Replays:
+    """The replays of a function, or of a method on one object."""
+
+    def __init__(self) -> None:
+        self.by_signature: dict[Hashable, Variants] = {}
+        self.traces = 0
+        self.has_warned = False
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if mode.trace is not None or mode.mapping is not None:
+            return function(*args, **kwargs)  # the enclosing transformation needs to see the operations
+        # A trace is undone before it is replayed, and no other thread's write may fall between the two.
+        with shared.lock:
+            called = signature(function, args, kwargs)
+            variants = self.by_signature.get(called.key) or self._add(called.key)
+            for replay in variants.replays:
+                renamed = (
+                    dict(zip(replay.variables, called.variables, strict=True)) if called.variables else _NO_VARIABLES
+                )
+                if (tensors := replay.conditions.tensors(called, renamed)) is not None:
+                    variants.misses = 0
+                    return replay.run(tensors, renamed)
+            return self._trace(function, args, kwargs, called, variants)
+
+    def _add(self, key: Hashable) -> Variants:
+        if len(self.by_signature) >= _MOST_SIGNATURES:
+            del self.by_signature[next(iter(self.by_signature))]
+        return self.by_signature.setdefault(key, Variants())
+
+    def _trace(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        called: Signature,
+        variants: Variants,
+    ) -> Any:
+        self.traces, variants.misses = self.traces + 1, variants.misses + 1
+        if variants.misses == _MANY_MISSES and variants.replays and variants.obstacle is None:
+            guards = variants.replays[0].conditions.guards
+            name = guards.changed(called.objects) if guards else None
+            self._warn(
+                function, f"`{name}` keeps changing. Keep it in a tensor" if name else "its tensors keep changing"
+            )
+        realize(())
+        trace, unlocked = Trace(), _Unlocked()
+        try:
+            with unlocked:
+                watcher = None
+                if variants.is_worth_watching:
+                    watcher = Watcher(called.objects, give_up=unlocked.begin)
+                else:
+                    trace.obstacle = variants.obstacle or "its Python state keeps changing"
+                    trace.is_unguarded = variants.is_unguarded
+                    if trace.is_unguarded:
+                        unlocked.begin()
+                trace.run(function, args, kwargs, watcher, thorough=variants.obstacle is not None)
+            made = None if trace.obstacle else Replay(trace, called.variables)
+        except BaseException:
+            trace.let_stand()
+            raise
+        if made is None or trace.obstacle:
+            variants.repeats = variants.repeats + 1 if trace.obstacle == variants.obstacle else 0
+            variants.obstacle, variants.is_unguarded = trace.obstacle, trace.is_unguarded
+            return self._let_stand(function, trace, variants)
+        tensors = [source.tensor for source in trace.sources]
+        try:
+            trace.undo()
+        except BaseException:
+            trace.undo()  # after Ctrl-C, none of the call's writes may be left
+            raise
+        del trace, watcher  # they hold the old values, which could then not be overwritten in place
+        variants.replays = [made, *variants.replays][:_MOST_REPLAYS]
+        variants.obstacle, variants.repeats = None, 0
+        return made.run(tensors, {variable: variable for variable in called.variables})
+
+    def _let_stand(self, function: Callable[..., Any], trace: Trace, variants: Variants) -> Any:
+        trace.let_stand(trace.kept())
+        realize([value_in(result) for result in trace.results if isinstance(result, Tensor)])
+        if variants.repeats or variants.misses > 4:  # at first it may only be making its state
+            self._warn(function, trace.obstacle)
+        return unflatten(trace.nest, iter(trace.results))
+
+    def _warn(self, function: Callable[..., Any], reason: str | None) -> None:
+        if not self.has_warned:
+            self.has_warned, name = True, getattr(function, "__name__", type(function).__name__)
+            origin = users_origin()
+            message = f"jit runs the Python of {name} on every call, because {reason}"
+            warnings.warn_explicit(message, UserWarning, origin.filename, origin.line or 0)
+
+
+class _Unlocked:
+    """A block that may give up the lock part of the way through, and has it again at its end.
+
+    A function that uses a queue, say, will not be replayed, and may be about to wait for a thread that needs the lock.
+    """
+
+    _lock: Any = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def begin(self) -> None:
+        if self._lock is None:
+            self._lock = shared.lock
+            self._lock.release()
+
+    def __exit__(self, *exception: object) -> None:
+        if self._lock is not None:
+            self._lock.acquire()
+
+
+_NO_VARIABLES: dict[Node, Node] = {}
+
+
+class Jit(Generic[Result]):
+    """A decorator that compiles a whole function or method, so that a call is one launch and runs none of its Python.
+
+    The function is traced once for each signature: the shapes and dtypes of its tensors, which may be inside lists,
+    tuples, dicts and dataclasses, and the values of its other arguments. A call gives what it would give without
+    `jit`: the tensors and the Python state that the function reads are followed, and its writes, gradients and random
+    numbers happen on every call. It cannot read a tensor's values.
+
+    >>> total = Tensor([0, 0])
+    >>> @Jit
+    ... def add(x):
+    ...     return total.assign(total + x).sum()
+    >>> [add(Tensor([1, step])).item() for step in range(3)], total.tolist()
+    ([1, 3, 6], [3, 3])
+    """
+
+    def __init__(self, function: Callable[..., Result]) -> None:
+        if not callable(function):
+            raise TypeError(f"jit takes a function, not {type(function).__name__}")
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._replays = function, Replays()
+        self._instances: dict[int, tuple[ref[Any], Replays]] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Result:
+        return self._replays.call(self._function, args, kwargs)  # type: ignore[no-any-return]
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Jit[Result]:
+        """As a method, it has traces of its own for each object, which go when the object does."""
+        if instance is None or not hasattr(self._function, "__get__"):
+            return self
+        method: Jit[Result] = object.__new__(Jit)
+        bound = self._function.__get__(instance, owner)
+        method.__dict__ = {**vars(self), "__wrapped__": bound, "_function": bound, "_instances": {}}
+        key, instances = id(instance), self._instances
+        if key not in instances:
+            if not type(instance).__weakrefoffset__:
+                raise TypeError(f"a jit method needs '__weakref__' among the __slots__ of {type(instance).__name__}")
+            instances[key] = ref(instance, lambda _: instances.pop(key, None)), Replays()
+        method._replays = instances[key][1]
+        return method
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        function, found = self._function, found_by_name(self)
+        if isinstance(found, Jit) and isinstance(function, MethodType) and found._function is function.__func__:
+            return getattr, (function.__self__, function.__name__)
+        return saved_name(self) or (Jit, (function,))  # the copy of a model must not replay the original's weights
+
+    @property
+    def trace_count(self) -> int:
+        """How many calls have run the function's Python.
+
+        >>> double = Jit(lambda x: x * 2)
+        >>> [double(Tensor(n)).item() for n in (1, 2, 3.0)], double.trace_count
+        ([2, 4, 6.0], 2)
+        """
+        return self._replays.traces
+
+    def reset(self) -> None:
+        """Forget every trace, so that the next call runs the function's Python again.
+
+        >>> double = Jit(lambda x: x * 2)
+        >>> double(Tensor(1)).item(), double.reset(), double(Tensor(2)).item(), double.trace_count
+        (2, None, 4, 2)
+        """
+        for replays in (self._replays, *[replays for _, replays in self._instances.values()]):
+            replays.by_signature.clear()

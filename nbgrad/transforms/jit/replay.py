@@ -1,0 +1,275 @@
+"""A trace, compiled: one launch, after which the tensors that the function changed get their new values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from nbgrad.compile.ir.dtype import DType, Number
+from nbgrad.compile.ir.node import Node, in_order
+from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.size import Shape, Symbolic
+from nbgrad.devices.buffer import Buffer
+from nbgrad.runtime import launch
+from nbgrad.runtime.executable import Plan
+from nbgrad.runtime.origin import Origin
+from nbgrad.tensor.compiled import find
+from nbgrad.tensor.donation import held_elsewhere
+from nbgrad.tensor.generator import generator
+from nbgrad.tensor.history import History
+from nbgrad.tensor.lineage import Run, note_run
+from nbgrad.tensor.realize import realize, shared
+from nbgrad.tensor.structure import Description, describe
+from nbgrad.tensor.symbolic import Bound, evaluate, from_size
+from nbgrad.tensor.tensor import Tensor, announce_change, value_in
+from nbgrad.tensor.value import Mark, Value, stored_at, tick
+from nbgrad.tensor.views import outdate_views, rebind, separate
+from nbgrad.transforms.containers import unflatten
+from nbgrad.transforms.jit.conditions import Conditions
+from nbgrad.transforms.jit.derivative import Numbers, gradients, operations
+from nbgrad.transforms.jit.trace import Drawn, Trace
+from nbgrad.transforms.jit.weights import Gathered
+
+_LOST = "it comes from a jit function that overwrote a tensor that it depends on"
+_MOST_PLANS = 16
+_TRACED = Numbers({}, 0, 0)
+
+
+class Product(NamedTuple):
+    """A tensor that the program computes."""
+
+    position: int
+    origin: tuple[Any, ...]
+    dtype: DType
+    shape: Shape
+    symbolic: bool
+    device: str
+    #: Where it has a history, the inputs that it depends on; or else why its history cannot be followed.
+    operands: list[int] | str | None
+
+
+class Replay:
+    """Tensors are numbered: first the trace's sources, then those that the function made and hands out."""
+
+    def __init__(self, trace: Trace, variables: Sequence[Node]) -> None:
+        """Compile a trace, unless that brings an `obstacle` to light."""
+        self.variables, self.conditions = variables, Conditions(trace, variables)
+        sources = trace.distinct
+        if self.conditions.writes_are_shared([source.tensor for source in trace.sources]):
+            trace.obstacle = "it writes to, or to the base of, an argument that is a view"
+            return
+
+        numbers = {id(source.tensor): source.number for source in sources}
+        grads = {source.number: source.tensor._grad for source in sources if source.grad_set}
+        handed = [thing for thing in (*trace.results, *grads.values()) if isinstance(thing, Tensor)]
+        made = [tensor for tensor in dict.fromkeys(handed) if id(tensor) not in numbers]
+        numbers |= {id(tensor): number for number, tensor in enumerate(made, len(trace.sources))}
+        self._written = [source.number for source in sources if source.written]
+        self._replaced = [source.number for source in sources if source.replaced]
+        self._asked = [(source.number, source.tensor._requires_grad) for source in sources if source.asked]
+        self._asked_after = [(numbers[id(x)], x._requires_grad) for x in made if x._requires_grad is not None]
+        self._grads = [(number, None if grad is None else numbers[id(grad)]) for number, grad in grads.items()]
+        self._nest, self._draws, self._sources = trace.nest, trace.draws, len(trace.sources)
+        self._results = [(numbers[id(x)], None) if isinstance(x, Tensor) else (None, x) for x in trace.results]
+        # Writes come last, so that whatever else reads the old values has done so, and they can be overwritten.
+        self._compile(trace, [*made, *[trace.sources[number].tensor for number in self._written]])
+
+    def _compile(self, trace: Trace, products: list[Tensor]) -> None:
+        outputs = list(map(value_in, products))
+        outside = {source.value: source for source in trace.distinct if not source.derived}
+        order = in_order(outputs, lambda value: value.inputs if value.serial > trace.start else ())
+        given = [value for value in order if value.serial < trace.start]
+        if not all(value in outside for value in given):
+            trace.obstacle = "it uses a value that was computed before it, and that no tensor holds"
+            return
+        if len(devices := {value.device for value in order}) > 1:
+            names = " and ".join(sorted(map(str, devices)))
+            trace.obstacle = f"it uses {names}. Move its tensors to one device, or shard them, before the call"
+            return
+        steady = set(self.conditions.steady)
+        given.sort(key=lambda value: outside[value].number not in steady)
+        constants = [value for value in order if value.serial > trace.start and value.op is Op.INPUT]
+        description = describe(outputs, given + constants)
+        self._inputs, self._constants = [outside[value].number for value in given], constants
+        self._steady = [number for number in self._inputs if number in steady]
+        self._unsteady = self._inputs[len(self._steady) :]
+        self._watched = range(len(given))
+        self._overwritten = [slot for slot, value in enumerate(given) if outside[value].written]
+        self._products = self._describe_products(products, description)
+        if any(isinstance(product.operands, list) for product in self._products):
+            self._graph = operations(description, len(given))
+        self._origins = partial(_origins, [(value.origin, value.serial) for value in description.values])
+        self._plans: dict[tuple[int, ...], Plan] = {}
+        #: For each plan, the inputs that it gives back as results.
+        self._passed: dict[tuple[int, ...], list[int]] = {}
+        if outputs:
+            known, self._scalars, sizes = find(description, outputs[0].device, trace.ambience[0])
+            self._executable, self._rows, self._debug = known.executable, known.rows, trace.ambience[0].debug
+            _ = known.executable.binary  # if it cannot be compiled, the trace is left to stand
+            self._sizes = [(place, size) for place, size in enumerate(sizes) if size in self.variables]
+            self._drawn = [(place, x) for place, x in enumerate(self._scalars) if isinstance(x, Drawn)]
+
+    def _describe_products(self, tensors: list[Tensor], description: Description) -> list[Product]:
+        count = len(self._inputs)
+        depends = [1 << slot for slot in range(count)]  # for each position, a set of inputs, as bits
+        for row in description.rows[count:]:
+            bits = 0
+            for operand in row[4:]:
+                bits |= depends[operand]
+            depends.append(bits)
+        overwritten = sum(1 << slot for slot in self._overwritten)
+        products = []
+        for tensor, position in zip(tensors, description.outputs, strict=True):
+            value, history, bits = value_in(tensor), tensor._history, depends[position]
+            operands: list[int] | str | None = None
+            if history is not None and history.op is not Mark.PARAMETER:
+                operands = _LOST if bits & overwritten else [slot for slot in range(count) if bits >> slot & 1]
+            symbolic = Symbolic in map(type, value.shape)
+            products.append(Product(position, value.origin, value.dtype, value.shape, symbolic, value.device, operands))
+        return products
+
+    def run(self, tensors: list[Tensor], variables: Mapping[Node, Node]) -> Any:
+        """Do what the function would. `tensors` are the sources, and the made ones are appended to them.
+
+        The caller holds the lock.
+        """
+        numbers = _TRACED
+        if variables or self._draws:
+            numbers = Numbers(variables, generator.seed, generator.take(self._draws) if self._draws else 0)
+        for number, wanted in self._asked:
+            tensors[number].requires_grad = wanted
+        for number in self._replaced:
+            separate(tensors[number])
+        if self._products:
+            self._launch(tensors, numbers)
+        else:
+            self._set_grads(tensors)
+        if self._nest is None and (only := self._results[0][0]) is not None:
+            return tensors[only]
+        results = [
+            tensors[number] if number is not None else from_size(numbers.size(x.size)) if type(x) is Bound else x
+            for number, x in self._results
+        ]
+        return unflatten(self._nest, iter(results))
+
+    def _launch(self, tensors: list[Tensor], numbers: Numbers) -> None:
+        weights = None
+        if self.conditions.steady:
+            weights = self.conditions.weights.gathered or self._gather_weights(tensors)
+        values: list[Value] = []
+        buffers: list[Any] = []
+        for number in self._unsteady:
+            values.append(tensors[number]._value or tensors[number]._refresh())
+            buffers.append(values[-1].buffer)
+        owners = values
+        if shared.pending or not all(buffers):
+            realize(values)
+            owners = [value.owner for value in values]  # type: ignore[misc]
+            buffers = [owner.buffer for owner in owners]
+        shared.last_run = tick()
+        run = note_run(shared.last_run, self._rows, self._watched, values, weights and weights.run)
+        if weights is not None:
+            values, owners, buffers = weights.values + values, weights.owners + owners, weights.buffers + buffers
+        if self._constants:
+            buffers += [constant.buffer for constant in self._constants]
+        donated = self._donations(tensors, values, owners) if self._overwritten else ()
+        plan = self._plans.get(donated) or self._plan(donated)
+        prepared = plan.prepare(buffers, self._scalars if numbers is _TRACED else self._scalars_for(numbers))
+        bind = partial(self._bind, tensors, numbers, values, owners, donated, run)
+        launch.run(prepared, bind, self._origins, self._debug)
+
+    def _gather_weights(self, tensors: list[Tensor]) -> Gathered:
+        realize([value_in(tensors[number]) for number in self._inputs])  # all in one program
+        values = [value_in(tensors[number]) for number in self._steady]
+        owners: list[Any] = [value.owner for value in values]
+        gathered = Gathered(values, owners, [owner.buffer for owner in owners], note_run(tick(), (), (), values))
+        self.conditions.weights.keep([tensors[number] for number in self.conditions.steady], gathered)
+        return gathered
+
+    def _donations(self, tensors: list[Tensor], values: list[Value], owners: list[Value]) -> tuple[int, ...]:
+        """The overwritten inputs whose memory nothing else can reach."""
+        donated = []
+        for slot in self._overwritten:
+            tensor = tensors[self._inputs[slot]]
+            if tensor._listeners:
+                announce_change(tensor)
+            if tensor._views:
+                outdate_views(tensor)
+            # Each link from the tensor to the buffer must be held by the one before it and by this launch alone.
+            chain, history = [values[slot]], tensor._history
+            known = [2 + (history is not None and history.op is Mark.PARAMETER and history.saved is chain[0])]
+            while chain[-1].buffer is None:
+                chain.append(chain[-1].inputs[0])
+                known.append(1)
+            known[-1] += owners is not values
+            if not any(held_elsewhere(chain, known)):
+                donated.append(slot)
+        return tuple(donated)
+
+    def _plan(self, donated: tuple[int, ...]) -> Plan:
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+            self._passed.clear()
+        plan = self._plans[donated] = self._executable.plan(frozenset(), frozenset(donated))
+        return plan
+
+    def _scalars_for(self, numbers: Numbers) -> list[Number]:
+        scalars = self._scalars.copy()
+        for place, variable in self._sizes:
+            scalars[place] = evaluate(numbers.variables[variable], {})
+        for place, traced in self._drawn:
+            scalars[place] = numbers.drawn(traced)
+        return scalars
+
+    def _bind(
+        self,
+        tensors: list[Tensor],
+        numbers: Numbers,
+        values: list[Value],
+        owners: list[Value],
+        donated: tuple[int, ...],
+        run: Run,
+        results: Sequence[Buffer],
+    ) -> None:
+        """Give the written tensors their new values, and make the others. Doing it twice does no harm."""
+        del tensors[self._sources :]
+        owners = owners + self._constants if self._constants else owners
+        if (passed := self._passed.get(donated)) is None:
+            found = set(results).difference(owners[slot].buffer for slot in donated)
+            passed = self._passed[donated] = [slot for slot, owner in enumerate(owners) if owner.buffer in found]
+        owner_of = {owners[slot].buffer: owners[slot] for slot in passed} if passed else {}
+        made = len(self._products) - len(self._written)
+        for index, (position, origin, dtype, shape, symbolic, device, operands) in enumerate(self._products):
+            buffer = results[index]
+            value = stored_at(origin, buffer, dtype, tuple(map(numbers.size, shape)) if symbolic else shape, device)
+            value.cut = run, position
+            if (owner := owner_of.setdefault(buffer, value)) is not value:
+                value.op, value.inputs, value.buffer = Op.RESHAPE, (owner,), None
+            history = None
+            if isinstance(operands, str):
+                history = History.lost(value, operands)
+            elif operands is not None:
+                steps = [tensors[self._inputs[slot]]._history or History.given(values[slot]) for slot in operands]
+                rule = partial(gradients, self._graph, position, operands, numbers)
+                history = History(Mark.CUSTOM, value, (History.given(value), *steps), rule)
+            if index >= made:
+                rebind(tensors[self._written[index - made]], value, history)
+            else:
+                tensor = object.__new__(Tensor)
+                tensor._value = value
+                if history is not None:
+                    tensor._history = history
+                tensors.append(tensor)
+        for number, wanted in self._asked_after:
+            tensors[number].requires_grad = wanted
+        if self._grads:
+            self._set_grads(tensors)
+
+    def _set_grads(self, tensors: list[Tensor]) -> None:
+        for number, grad in self._grads:
+            tensors[number]._grad = None if grad is None else tensors[grad]
+
+
+def _origins(recorded: Sequence[tuple[tuple[Any, ...], int]]) -> list[Origin]:
+    return [Origin(*origin)._replace(serial=serial) for origin, serial in recorded]
