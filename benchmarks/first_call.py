@@ -13,6 +13,8 @@ import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
 RELEASE, TURNS = "4ddc868", 3
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "The three most important inventions of the nineteenth century, and how each changed life, are"
 
 
 def resnet(folder):
@@ -32,7 +34,6 @@ def transformer(folder):
 
 
 def smollm(folder):
-    from benchmarks.models import PROMPT, SMOLLM
     from nbgrad.models import Llama
 
     model = Llama.from_pretrained(SMOLLM)

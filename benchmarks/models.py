@@ -12,12 +12,12 @@ from itertools import pairwise
 import numpy as np
 
 from benchmarks.compiling import cold_seconds
+from benchmarks.first_call import PROMPT, SMOLLM
 from benchmarks.worker import median_seconds
 from nbgrad import Tensor, jit
 from nbgrad.runtime import settings
 
-SMOLLM, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
-PROMPT, NEW_TOKENS = "The three most important inventions of the nineteenth century, and how each changed life, are", 32
+MINILM, NEW_TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 32
 TURNS, REST_SECONDS, TOLERANCE = 5, 0.15, 1e-3
 
 FIRST_TOKEN = """

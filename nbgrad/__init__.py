@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.compile.ir.op import Op
 from nbgrad.devices import mpi as _mpi  # noqa: F401  # so that `nbgrad.devices.mpi.world()` needs no import of its own
 from nbgrad.devices.counters import GlobalCounters
-from nbgrad.lang import method as _method  # noqa: F401  # which adds `Tensor.custom_kernel`
+from nbgrad.extend import method as _method  # noqa: F401  # which adds `Tensor.custom_kernel`
 from nbgrad.runtime.settings import Context, Device
 from nbgrad.tensor import Tensor, Variable, dtypes
 from nbgrad.transforms.jit import TinyJit, jit
@@ -34,6 +34,7 @@ _LATER = {
     "compare": "nbgrad.report.report:compare",
     "export": "nbgrad.formats.c:export",
     "grade": "nbgrad.exercises.grading:grade",
+    "lang": "nbgrad.lang:",
     "nn": "nbgrad.nn:",
     "raw_kernel": "nbgrad.extend.raw:raw_kernel",
     "rule": "nbgrad.exercises.rules:rule",

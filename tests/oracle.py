@@ -5,6 +5,11 @@ import pytest
 import torch
 
 from nbgrad import Tensor
+from nbgrad.compile.ir.node import walk
+from nbgrad.compile.ir.rewrite import Rewriter
+from nbgrad.compile.rules.composites import composites
+from nbgrad.tensor.structure import build, describe
+from nbgrad.tensor.tensor import value_in
 
 SPECIAL = np.array([0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, np.inf, -np.inf, np.nan], np.float32)
 
@@ -76,3 +81,9 @@ def compare_errors(ours, theirs, *inputs, match=None):
 
 def _listed(result):
     return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def primitives_in(tensor):
+    """The nodes of a lazy tensor's graph, with its composites expanded."""
+    _, rows, outputs, numbers = describe([value_in(tensor)])
+    return walk(map(Rewriter(composites), build(rows, outputs, (), numbers, ())[0].results))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import nbgrad
 from nbgrad import models, nn
+from nbgrad.extend.method import CustomKernels
 from nbgrad.tensor.ops import Families
 
 PAGE = Path(__file__).parent.parent / "docs/api.md"
@@ -48,7 +49,7 @@ def sections():
     for module in (nbgrad, nn, nn.optim, nn.lr_scheduler, nn.state, nn.datasets, models):
         members = [(name, getattr(module, name)) for name in module.__all__]
         yield f"`{module.__name__}`", [(name, one) for name, one in members if not inspect.ismodule(one)]
-    for family in Families.__bases__:
+    for family in (*Families.__bases__, CustomKernels):
         words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", family.__name__).lower()
         yield f"`Tensor`: {words}", methods(family)
 

@@ -38,7 +38,7 @@ def realise_random_inputs(tensors: Iterable[Tensor], namespace: Mapping[str, obj
     worked: set[Value] = set()
     draws = []
     for value in in_order([tensor._value for tensor in tensors if tensor._value], lambda value: value.inputs):
-        if value.op in (Op.INPUT, Op.REDUCE) or not worked.isdisjoint(value.inputs):
+        if value.op in (Op.INPUT, Op.REDUCE, Op.COMPOSITE) or not worked.isdisjoint(value.inputs):
             worked.add(value)
         elif value.op is Op.THREEFRY or not random.isdisjoint(value.inputs):
             random.add(value)

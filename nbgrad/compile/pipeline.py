@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -22,6 +22,7 @@ from nbgrad.compile.fusion.formulas import Piece, cut, write_formulas
 from nbgrad.compile.fusion.kernels import Group, group_stages
 from nbgrad.compile.fusion.stages import Root, find_stages
 from nbgrad.compile.ir.custom import Custom, Result, results_of
+from nbgrad.compile.ir.dtype import Family
 from nbgrad.compile.ir.graph import Graph
 from nbgrad.compile.ir.kernel import Kernel, Mode
 from nbgrad.compile.ir.log import begin_kernel, begin_stage, current_trace, if_wanted, record_step, untraced
@@ -110,7 +111,8 @@ def _schedule(graph: Graph, target: Target, options: Options, most_arguments: in
         raise IllegalOpt(f"there is no kernel {stray[0]} to give opts to: this schedule has {len(groups)}.")
 
     # Deduplication: kernels that differ only in some numbers become one.
-    cuts = {group: cut(group) for group in groups if group.roots[-1].node.op is not Op.CUSTOM}
+    known: dict[Hashable, Piece] = {}
+    cuts = {group: cut(group, known) for group in groups if group.roots[-1].node.op is not Op.CUSTOM}
     names = {variable.argument(Scalar).name for variable in graph.variables}
     shared = share_kernels([piece for piece, _, _ in cuts.values()], names) if len(cuts) > MOST_VARIANTS else {}
 
@@ -329,10 +331,12 @@ def _lower_loops(loops: _Lowering, target: Target) -> Iterator[tuple[str, Proced
     yield loops.run("addresses", flatten, "Each index becomes one offset into its array.")
     if Mode.VECTOR in modes:
         yield loops.run("vectors", vectorize, "Each vector loop becomes one statement on all of its lanes.")
+    # A gather is a read with an IOTA in its address, or with a vector of indices that come from data.
+    has_iota, has_cast = loops.procedure.has(Op.IOTA), loops.procedure.has(Op.CAST, Family.INDEX)
     if Mode.UNROLLED in modes:
         yield loops.run("unrolling", unroll, "Each unrolled loop is written out.")
-    # After unrolling, which is what puts a tile's columns side by side. A gather is a read with an IOTA in its address.
-    if (gpu.lanes if gpu else target.dialect == "llvm") and loops.procedure.has(Op.IOTA):
+    # After unrolling, which is what puts a tile's columns side by side.
+    if (gpu.lanes if gpu else target.dialect == "llvm") and has_iota:
         yield loops.run("transposes", transpose_tiles)
         yield loops.rewrite("shuffles", shuffles)
     if target.dialect != "llvm":
@@ -345,7 +349,7 @@ def _lower_loops(loops: _Lowering, target: Target) -> Iterator[tuple[str, Proced
 
     # Indices have been exact integers until now.
     yield loops.rewrite("integers", divisions)
-    if Mode.VECTOR in modes:
+    if Mode.VECTOR in modes and (has_iota or has_cast):
         yield loops.rewrite("integer widths", widths)
         yield loops.run("offset widths", narrow_offsets)
     yield loops.run("hoisting", hoist, "Each value is computed once, in the outermost loop where it can be.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -41,7 +42,7 @@ from nbgrad.runtime.settings import Context, GuestContext
 from nbgrad.tensor.realize import realize
 from nbgrad.tensor.tensor import Tensor
 
-_PACKAGE = str(Path(__file__).parents[1]) + "/"
+_NOT_THE_USERS = str(Path(__file__).parents[1]) + "/", functools.__file__
 _MOST_ROWS = 24
 #: For each budget: what it limits, and what to try when it is passed.
 _BUDGETS = {
@@ -168,7 +169,7 @@ def _accesses_table(accesses: Sequence[Access]) -> Table:
 def _error_blocks(error: BaseException) -> list[Block]:
     lines = "".join(traceback.format_exception_only(error)).replace(f"{type(error).__module__}.", "", 1).splitlines()
     blocks: list[Block] = [Listing([CodeLine([Span(line)]) for line in lines[:40]], wraps=True)]
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_PACKAGE)]
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(_NOT_THE_USERS)]
     if frames and frames[-1].line:
         blocks.append(Paragraph([quiet(f"on line {frames[-1].lineno}: "), code(frames[-1].line)]))
     return blocks

@@ -1,4 +1,4 @@
-"""GGUF files, which llama.cpp uses: metadata and quantised tensors. The gguf package reads the header."""
+"""GGUF files, which llama.cpp uses: metadata and quantised tensors."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nbgrad.tensor.primitives import move
 from nbgrad.tensor.tensor import device_name
 
 if TYPE_CHECKING:
-    from gguf import ReaderTensor
+    from nbgrad.formats.gguf_header import Entry
 
 __all__ = ["gguf_load"]
 
@@ -51,9 +51,12 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor | Blocks]]:
     from nbgrad.formats.gguf_header import read_header  # only now, since the gguf package is an extra
 
     with path.open("rb") as opened:
-        metadata, entries = read_header(path)
+        try:
+            metadata, entries = read_header(opened)
+        except ValueError as error:
+            raise ValueError(f"{path} is cut short, damaged or not a GGUF file: {error}") from None
         file = OpenFile(opened)
-    if unknown := {entry.tensor_type.name for entry in entries} - {*_DTYPES, *DECODERS}:
+    if unknown := {entry.kind.name for entry in entries} - {*_DTYPES, *DECODERS}:
         raise ValueError(f"{path} has tensors of the types {', '.join(sorted(unknown))}, which nbgrad cannot decode")
     return metadata, {entry.name: _contents(file, entry) for entry in entries}
 
@@ -81,12 +84,12 @@ def _read_parts(path: Path, count: object) -> tuple[dict[str, Any], dict[str, Te
     return first, tensors
 
 
-def _contents(file: OpenFile, entry: ReaderTensor) -> Tensor | Blocks:
+def _contents(file: OpenFile, entry: Entry) -> Tensor | Blocks:
     from gguf import GGML_QUANT_SIZES
 
-    kind, shape, device = entry.tensor_type.name, entry.shape.tolist()[::-1], device_name(None)
+    kind, shape, device = entry.kind.name, entry.shape, device_name(None)
     if kind in _DTYPES:
-        return move(tensor_in(file, entry.data_offset, _DTYPES[kind], shape), device)
-    (*rows, columns), (values, nbytes) = shape, GGML_QUANT_SIZES[entry.tensor_type]
-    data = tensor_in(file, entry.data_offset, dtypes.uint8, (*rows, columns // values, nbytes))
+        return move(tensor_in(file, entry.offset, _DTYPES[kind], shape), device)
+    (*rows, columns), (values, nbytes) = shape, GGML_QUANT_SIZES[entry.kind]
+    data = tensor_in(file, entry.offset, dtypes.uint8, (*rows, columns // values, nbytes))
     return Blocks(kind, move(data, device), columns)

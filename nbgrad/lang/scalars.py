@@ -17,7 +17,7 @@ from nbgrad.compile.ir.op import ELEMENTWISE, Op
 from nbgrad.lang.elementwise import Function, Method, Traced, Writable, apply, is_plain, refuse_operand
 from nbgrad.lang.recorder import Scope, recorder
 from nbgrad.tensor.dtypes import CATEGORY, dtype_of_number
-from nbgrad.tensor.mode import Tracking, mode
+from nbgrad.tensor.mode import setting
 from nbgrad.tensor.tensor import Tensor, handle, value_in
 from nbgrad.tensor.value import SAME_BYTES, Mark, Value
 
@@ -115,12 +115,8 @@ def _as_tensors_would(function: Function, operands: Sequence[Any]) -> Node:
         nodes[value] = node
         return handle(value)
 
-    outer, mode.trace = mode.trace, None
-    try:
-        with Tracking(False):
-            found = function(*(stand_in(as_data(x)) if isinstance(x, Node) else x for x in operands))
-    finally:
-        mode.trace = outer
+    with setting(trace=None, tracking=False, inlines=True):
+        found = function(*(stand_in(as_data(x)) if isinstance(x, Node) else x for x in operands))
     result = value_in(found) if isinstance(found, Tensor) else refuse_operand(operands[-1])
     for value in in_order([result], lambda value: value.inputs):
         inputs = tuple(nodes[operand] for operand in value.inputs)

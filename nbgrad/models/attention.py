@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from nbgrad.tensor import Tensor
+from nbgrad.tensor.composite import composite
 
 
 class Cache(NamedTuple):
@@ -43,8 +44,14 @@ def attend_backwards(queries: Tensor, keys: Tensor, values: Tensor, cache: Cache
     """Attention in which the queries, from the position `start` on, see nothing after themselves."""
     if cache is not None:
         keys, values = cache.extended(keys, values, start)
+    return attend(queries, keys, values, _causal_mask(queries, keys))
+
+
+@composite("causal_mask")
+def _causal_mask(queries: Tensor, keys: Tensor) -> Tensor:
+    """Which keys each query sees. The last of each are at the same position."""
     own, others = (Tensor.arange(x.shape[2], device=x.device) for x in (queries, keys))
-    return attend(queries, keys, values, others <= own[:, None] + (start if cache else 0))
+    return others <= own[:, None] + (keys.shape[2] - queries.shape[2])
 
 
 def positions_of(tokens: Tensor, start: int, most: int) -> Tensor:

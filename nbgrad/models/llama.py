@@ -68,8 +68,8 @@ class Attention:
         self.k_proj, self.v_proj = (Linear(width, self.key_heads * size, bias) for _ in range(2))
 
     def __call__(self, x: Tensor, angles: Angles, cache: Cache | None, start: int) -> Tensor:
-        queries = rotated(in_heads(self.q_proj(x), self.heads), angles)
-        keys = rotated(in_heads(self.k_proj(x), self.key_heads), angles)
+        queries = rotated(in_heads(self.q_proj(x), self.heads), *angles)
+        keys = rotated(in_heads(self.k_proj(x), self.key_heads), *angles)
         values = in_heads(self.v_proj(x), self.key_heads)
         return self.o_proj(attend_backwards(queries, keys, values, cache, start))
 

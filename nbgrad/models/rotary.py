@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from nbgrad.models.checkpoint import plain
 from nbgrad.tensor import Tensor
+from nbgrad.tensor.composite import composite
 
 _LLAMA3 = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
@@ -51,7 +52,8 @@ class Angles(NamedTuple):
         return Angles(angles.cos().contiguous(), angles.sin().contiguous())
 
 
-def rotated(x: Tensor, angles: Angles) -> Tensor:
+@composite("rotary")
+def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """[..., positions, features], where a pair is a feature from each half: (a, b) → (a·cos - b·sin, b·cos + a·sin)."""
     halves, signs = x.unflatten(-1, (2, x.shape[-1] // 2)), Tensor.arange(-1, 2, 2, device=x.device)[:, None]
-    return (halves * angles.cos[:, None] + halves.flip(-2) * signs * angles.sin[:, None]).flatten(-2)
+    return (halves * cos[:, None] + halves.flip(-2) * signs * sin[:, None]).flatten(-2)

@@ -12,8 +12,9 @@ from nbgrad.nn.layers import shows_weights
 from nbgrad.tensor import Tensor, dtypes
 from nbgrad.tensor.arguments import aliases
 from nbgrad.tensor.atomic import atomically
+from nbgrad.tensor.ops.normalization import rms_norm
 from nbgrad.tensor.primitives import with_gradient
-from nbgrad.tensor.promotion import narrowed, widened
+from nbgrad.tensor.promotion import narrowed, to_tensor, widened
 
 
 def _affine(shape: Sequence[int], wanted: bool) -> tuple[Tensor | None, Tensor | None]:
@@ -201,5 +202,5 @@ class RMSNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         wide = widened(x)
-        scale = ((wide * wide).mean(_last_axes(self, x, (self.dim,)), keepdim=True) + self.eps).rsqrt()
-        return narrowed(_scaled(wide * scale, self.weight, None), x)
+        scaled = rms_norm(wide, to_tensor(self.eps, wide, wide.dtype), axes=tuple(_last_axes(self, x, (self.dim,))))
+        return narrowed(_scaled(scaled, self.weight, None), x)

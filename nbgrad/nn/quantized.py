@@ -10,9 +10,10 @@ from typing import Any
 
 from nbgrad.formats.blocks import Blocks
 from nbgrad.nn.layers import Embedding, Linear
-from nbgrad.nn.state import Version, members
+from nbgrad.nn.state import Version
 from nbgrad.tensor import Tensor
 from nbgrad.tensor.atomic import atomically, on_failure
+from nbgrad.transforms.containers import members
 
 #: This many rows are interleaved byte by byte. A vector's lanes then hold the same field of neighbouring rows, so every
 #: kind of block, its scales too, is decoded by whole vectors from consecutive addresses.

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from types import MemberDescriptorType, ModuleType
+from collections.abc import Iterator, Mapping, MutableMapping
 
 from nbgrad.formats.gguf import gguf_load
 from nbgrad.formats.pytorch import torch_load
@@ -14,6 +12,7 @@ from nbgrad.formats.safetensors import safe_load, safe_load_metadata, safe_save
 from nbgrad.tensor import Tensor
 from nbgrad.tensor.atomic import atomically
 from nbgrad.tensor.mode import mode
+from nbgrad.transforms.containers import members
 
 __all__ = [
     "get_parameters",
@@ -50,26 +49,12 @@ class Unsaved(list[Tensor]):
     """Tensors that an object keeps for its own use, and that are no part of its state."""
 
 
-def members(obj: object) -> Iterable[tuple[object, object]]:
-    """What an object holds directly, by name."""
-    if isinstance(obj, Unsaved):
-        return ()
-    if isinstance(obj, Mapping):
-        return obj.items()
-    if isinstance(obj, list | tuple | deque):
-        return zip(obj._fields, obj, strict=True) if hasattr(obj, "_fields") else enumerate(obj)
-    # A jitted method holds tensors too, but they are its own workings.
-    if isinstance(obj, type | ModuleType) or type(obj).__module__.startswith(("nbgrad.tensor.", "nbgrad.transforms.")):
-        return ()
-    slotted = [vars(base) for base in type(obj).__mro__ if "__slots__" in vars(base)]
-    slots = [name for own in slotted for name in own if isinstance(own[name], MemberDescriptorType)]
-    return [*getattr(obj, "__dict__", {}).items(), *[(name, getattr(obj, name, None)) for name in slots]]
-
-
 def _paths(obj: object, visited: dict[int, tuple[object, _Paths]]) -> _Paths:
     """The ways from an object to its tensors. `visited` holds each object met, which keeps its id its own."""
     if isinstance(obj, Tensor):
         return [("", obj)]
+    if isinstance(obj, Unsaved):
+        return []
     if id(obj) not in visited:
         visited[id(obj)] = obj, []  # what a link back to a parent finds
         found = [(f".{name}{path}", x) for name, member in members(obj) for path, x in _paths(member, visited)]

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from inspect import CO_OPTIMIZED
 from itertools import islice
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType
 
 from nbgrad.report.origins import Scope
 from nbgrad.report.record import Record
 from nbgrad.report.report import Report
 from nbgrad.runtime.observers import observing
 from nbgrad.tensor.tensor import Tensor
+from nbgrad.transforms.containers import members
 
 #: How far the search goes: `model.blocks[3].attention.query.weight` is five steps deep.
 _DEEPEST, _MOST_OBJECTS, _MOST_MEMBERS = 7, 20_000, 512
@@ -79,22 +80,17 @@ def named_tensors(namespace: Mapping[str, object], with_attributes: bool = True)
             if thing._grad is not None:
                 yield f"{name}.grad", thing._grad
         elif depth < _DEEPEST and len(seen) + len(queue) < _MOST_OBJECTS:
-            members = islice(_members(thing, with_attributes), _MOST_MEMBERS)
-            queue.extend((name + step, member, depth + 1) for step, member in members)
+            queue.extend((name + step, member, depth + 1) for step, member in _steps(thing, with_attributes))
 
 
-def _members(thing: object, with_attributes: bool) -> Iterator[tuple[str, object]]:
-    """What an object holds, found without running any of its code."""
+def _steps(thing: object, with_attributes: bool) -> list[tuple[str, object]]:
+    """Some of an object's members, each with the Python that leads to it."""
     kind = type(thing)
-    if issubclass(kind, dict):
-        items = list(islice(dict.items(thing), _MOST_MEMBERS))  # type: ignore[arg-type,var-annotated]
-        yield from ((f"[{key!r}]", member) for key, member in items if type(key) in (str, int))
-    elif issubclass(kind, list | tuple):
-        members = (list if issubclass(kind, list) else tuple).__iter__(thing)  # type: ignore[arg-type,var-annotated]
-        yield from ((f"[{index}]", member) for index, member in enumerate(members))
-    elif with_attributes and not issubclass(kind, ModuleType | FunctionType | type):
-        try:
-            attributes = object.__getattribute__(thing, "__dict__")
-        except AttributeError:
-            return
-        yield from ((f".{key}", member) for key, member in list(attributes.items()) if not str(key).startswith("_"))
+    if issubclass(kind, (dict, list, tuple, deque)):
+        items = islice(members(thing), _MOST_MEMBERS)
+        return [
+            (f".{key}" if hasattr(kind, "_fields") else f"[{key!r}]", x) for key, x in items if type(key) in (str, int)
+        ]
+    if not with_attributes or issubclass(kind, Mapping):  # another kind of mapping may load its items from a file
+        return []
+    return [(f".{key}", x) for key, x in islice(members(thing), _MOST_MEMBERS) if not str(key).startswith("_")]

@@ -135,7 +135,12 @@ class Origins:
 
     def name(self, node: Node) -> str | None:
         """The user's name for a node's value, if it has one."""
-        return next(filter(None, map(self.name_at, self.positions(node))), None)
+        return next(filter(None, (self.name_at(at) for at in self.positions(node) if self._is_result(node, at))), None)
+
+    def _is_result(self, node: Node, position: int) -> bool:
+        """Whether a node is the value at one of its positions, and not a step inside the composite there."""
+        is_composite = self.schedule.graph.nodes[position].op is Op.COMPOSITE
+        return not is_composite or self.schedule.homes.get(position) is stored_form(node)
 
     def label(self, node: Node) -> str:
         """A node's name or, failing that, the operation that made it."""
@@ -146,11 +151,12 @@ class Origins:
         """A node as a sentence would have it: `h (line 2)`, or `the matmul on line 3`."""
         if not (positions := self.positions(node)):
             return "an intermediate result"
-        named = next((position for position in positions if by_name and self.name_at(position)), None)
+        named = next((at for at in positions if by_name and self.name_at(at) and self._is_result(node, at)), None)
         line = self.line_at(positions[0] if named is None else named)
         if named is not None:
             return f"{self.name_at(named)}" + (f" ({self.scope.place(line)})" if line else "")
-        is_part = by_name and (self.call_at(positions[0]), self.schedule.graph.nodes[positions[0]]) in self._inner
+        is_used = (self.call_at(positions[0]), self.schedule.graph.nodes[positions[0]]) in self._inner
+        is_part = by_name and (is_used or not self._is_result(node, positions[0]))
         operation = f"{'part of the' if is_part else 'the'} {self.operation_at(positions[0])}"
         return operation + (f" on {self.scope.place(line)}" if line else "")
 

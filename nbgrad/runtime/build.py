@@ -41,6 +41,9 @@ def build_schedule(schedule: Schedule, device: Device, prefix: str | None, key: 
     keys = [prefix and cache.key_of(prefix, call.formula, call.opts, call.without) for call in calls]
     kernels = {number: found for number, own in enumerate(keys) if own and (found := cache.load_kernel(own))}
     missing = [number for number in range(len(calls)) if number not in kernels]
+    # Small kernels go first and last, so that neither thread waits long for the other.
+    missing.sort(key=lambda number: len(calls[number].formula.stages))
+    missing = missing[::2] + missing[1::2][::-1]
     tasks: dict[int, Task[KernelBinary]] = {}
     with ExitStack() as stack:
         start = stack.enter_context(_Builder()).start if prefix and len(missing) > 1 else Task.run

@@ -24,6 +24,7 @@ from nbgrad.compile.binary import KernelBinary, ScheduleBinary
 from nbgrad.compile.ir.combiner import Combiner
 from nbgrad.compile.ir.dtype import DType
 from nbgrad.compile.ir.node import Node, in_order
+from nbgrad.compile.ir.size import Symbolic
 from nbgrad.devices import disk_cache
 from nbgrad.devices.device import Device
 
@@ -83,6 +84,8 @@ def key_of(*parts: object) -> str:
                     text = f"{node.op.name} {node.dtype.name} {spell(node.arg)} {spell(node.shape)} {operands}"
                     spelled[id(node)] = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
             return spelled[id(thing)]
+        if isinstance(thing, Symbolic):
+            return spell(thing.node)
         if isinstance(thing, tuple | list):
             members = list(map(spell, thing))
         elif isinstance(thing, frozenset):

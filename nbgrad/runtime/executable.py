@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -60,7 +61,7 @@ class Executable:
         """Its kernels at every level. Launching needs none of that, so after a hit on disk this compiles again."""
         from nbgrad.compile.pipeline import schedule_graph  # the passes would be a third of `import nbgrad`
 
-        return _with_collector_paused(lambda: schedule_graph(self.graph, self.device.target, self.options))
+        return with_collector_paused(lambda: schedule_graph(self.graph, self.device.target, self.options))
 
     @cached_property
     def binary(self) -> ScheduleBinary:
@@ -68,15 +69,16 @@ class Executable:
         if prefix and self._key and not self.options.rules:  # a user's rule may do anything, so it has no key
             key = cache.key_of(prefix, self._key, self.options)
         binary = cache.load_schedule(key) if key else None
-        binary = binary or _with_collector_paused(lambda: build_schedule(self.schedule, self.device, prefix, key))
+        binary = binary or with_collector_paused(lambda: build_schedule(self.schedule, self.device, prefix, key))
         self.compile_seconds += time.perf_counter() - start
         return binary
 
     @cached_property
     def totals(self) -> tuple[int, Size, Size]:
         """The kernels that one launch runs, their arithmetic operations, and the bytes that they move."""
-        kernels = [self.binary.kernels[step.kernel] for step in self.binary.steps]
-        return len(kernels), sum(kernel.flops for kernel in kernels), sum(kernel.bytes for kernel in kernels)
+        launches = Counter(self.binary.kernels[step.kernel] for step in self.binary.steps)
+        flops = sum(kernel.flops * count for kernel, count in launches.items())
+        return launches.total(), flops, sum(kernel.bytes * count for kernel, count in launches.items())
 
     def count(self, scalars: Sequence[Number]) -> Sequence[int]:
         """The `totals` of a launch with these scalars."""
@@ -191,8 +193,8 @@ def load(device: Device, script: Script, threads: int) -> Routine:
     return device.load(script, threads)
 
 
-def _with_collector_paused(work: Callable[[], Result]) -> Result:
-    """Compiling makes many objects and few cycles, so the collector would spend much of the time for nothing."""
+def with_collector_paused(work: Callable[[], Result]) -> Result:
+    """Tracing and compiling make many objects and few cycles, so the garbage collector would run for nothing."""
     was_enabled = gc.isenabled()
     try:
         gc.disable()

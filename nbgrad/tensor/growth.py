@@ -23,8 +23,8 @@ def warn_of_growing_sizes(values: Iterable[Value]) -> None:
         return
     # One line may make many layers of a network, so what is counted is the set of its sizes in each graph.
     found: dict[Hashable, tuple[Value, set[Size]]] = {}
-    for value in filter(_is_contraction, values):
-        shape = value.inputs[0].shape
+    for value in [x for x in values if x.op is Op.COMPOSITE and x.arg.name in ("matmul", "conv")]:
+        shape = value.shape
         for axis, size in enumerate(shape):
             found.setdefault((value.origin[:2], shape[:axis], shape[axis + 1 :]), (value, set()))[1].add(size)
     for product, (value, sizes) in found.items():
@@ -37,13 +37,6 @@ def warn_of_growing_sizes(values: Iterable[Value]) -> None:
             )
             warnings.warn_explicit(advice, UserWarning, origin.filename, origin.line or 0)
             return
-
-
-def _is_contraction(value: Value) -> bool:
-    """Whether it sums the products of two operands that are both repeated, as a matmul does."""
-    if value.op is not Op.REDUCE or (terms := value.inputs[0]).op is not Op.MUL:
-        return False
-    return all(operand.op is Op.EXPAND for operand in terms.inputs)
 
 
 @lru_cache(maxsize=4096)

@@ -17,6 +17,7 @@ class Mode(threading.local):
     #: What `vmap` and `jit` put here is told of the operations that are recorded meanwhile.
     mapping: Any = None
     trace: Any = None
+    inlines = False  # a composite is recorded as its primitives
     undo_steps: list[Callable[[], object]] | None = None  # see `atomically`
     #: The node of another framework's graph whose operations are being recorded.
     imported_from: Origin | None = None

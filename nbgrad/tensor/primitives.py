@@ -321,14 +321,14 @@ def update(x: Tensor, source: Tensor, starts: Sizes, steps: Sequence[int]) -> Te
 # Reductions. They accumulate in the dtype of their input, so widen it first.
 
 
-def reduce(combiner: Combiner, x: Tensor, axes: Sequence[int]) -> Tensor:
+def reduce(combiner: Combiner, x: Tensor, axes: Sequence[int], kind: type[Reduction] = Reduction) -> Tensor:
     """x combined over some axes, which it loses. ARGMAX and ARGMIN take exactly one."""
     if not axes:
         return copy(x)
     value = value_in(x)
     shape = tuple([size for axis, size in enumerate(value.shape) if axis not in axes])
     dtype = INT32 if combiner is ARGMAX or combiner is ARGMIN else value.dtype
-    return record(Op.REDUCE, dtype, shape, (x,), Reduction(combiner, tuple(sorted(axes))))
+    return record(Op.REDUCE, dtype, shape, (x,), kind(combiner, tuple(sorted(axes))))
 
 
 def scan(combiner: Combiner, x: Tensor, axis: int) -> Tensor:

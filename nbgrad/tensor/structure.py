@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from nbgrad.compile.ir.dtype import INDEX, DType, Number
@@ -83,7 +84,6 @@ def unbind(rows: tuple[Row, ...]) -> tuple[tuple[Row, ...], dict[Node, Node]]:
     """The rows with no value in any variable, and the variable that each bound one became."""
     unbound: dict[Node, Node] = {}
     names = set(RESERVED_NAMES)
-    sizes: dict[Size, Size] = {}
 
     def variable(bound: Node) -> Node:
         if bound not in unbound:
@@ -94,18 +94,13 @@ def unbind(rows: tuple[Row, ...]) -> tuple[tuple[Row, ...], dict[Node, Node]]:
             unbound[bound] = Node(Op.VARIABLE, INDEX, (), Scalar(name, low, high))
         return unbound[bound]
 
-    def size(given: Size) -> Size:
-        if given not in sizes:
-            sizes[given] = substitute(given, variable)
-        return sizes[given]
+    size = cache(lambda given: substitute(given, variable))
 
-    def shape(given: Shape) -> Shape:
-        return tuple(map(size, given)) if Symbolic in map(type, given) else given
+    @cache  # a network has few different operations
+    def operation(op: Op | Mark, dtype: DType, shape: Shape, arg: Any) -> Row:
+        return op, dtype, tuple(map(size, shape)), resize(op, arg, size)
 
-    def row(op: Op | Mark, dtype: DType, own: Shape, arg: Any, *inputs: int) -> Row:
-        return op, dtype, shape(own), resize(op, arg, size), *inputs
-
-    return tuple(itertools.starmap(row, rows)), unbound
+    return tuple([operation(*row[:4]) + row[4:] for row in rows]), unbound
 
 
 def number_types(rows: Sequence[Row], variables_only: bool = False) -> list[Any]:

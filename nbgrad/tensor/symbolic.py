@@ -11,13 +11,14 @@ import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from nbgrad.compile.ir.dtype import INDEX
-from nbgrad.compile.ir.graph import Strided
+from nbgrad.compile.ir.graph import Composite, Strided
 from nbgrad.compile.ir.node import Node, Scalar, walk
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.size import Shape, Size, Symbolic, size_of
+from nbgrad.compile.ir.size import Shape, Size, Symbolic, index_of, size_of
 from nbgrad.tensor.mode import mode
 from nbgrad.tensor.value import Mark
 
@@ -76,19 +77,40 @@ def resize(op: Op | Mark, arg: Any, change: Callable[[Size], Size]) -> Any:
         return tuple(map(change, arg))
     if op is Op.CHECK:
         return arg._replace(start=change(arg.start), stop=change(arg.stop))
+    if op is Op.COMPOSITE:
+        return _resized_composite(arg, change)
     return change(arg) if op is Mark.SIZE else arg
+
+
+def _resized_composite(composite: Composite, change: Callable[[Size], Size]) -> Composite:
+    nodes: dict[Node, Node] = {}
+    for node in walk([composite.expansion], stop=lambda node: node.dtype is INDEX):
+        if node.dtype is INDEX:
+            nodes[node] = index_of(change(size_of(node)))
+        else:
+            inputs, arg = tuple(map(nodes.__getitem__, node.inputs)), resize(node.op, node.arg, change)
+            nodes[node] = Node(node.op, node.dtype, inputs, arg, tuple(map(change, node.shape)))
+    parameters = {name: tuple(map(change, x)) if name == "sizes" else x for name, x in composite.parameters}
+    return Composite(composite.name, tuple(parameters.items()), nodes[composite.expansion])
 
 
 def holds(test: Test, left: Size, right: Size) -> bool:
     """Compare two sizes by value. A `jit` trace that relies on the answer serves only calls that give the same one."""
-    difference = left - right
-    if isinstance(difference, int):
-        return test(difference, 0)
-    outcome = test(value_of(difference), 0)
-    low, high = difference.node.bounds
-    if mode.trace is not None and any(test(case, 0) != outcome for case in (low, high, min(max(0, low), high))):
-        mode.trace.comparisons[difference.node, test] = outcome
+    if isinstance(left, int) and isinstance(right, int):
+        return test(left, right)
+    outcome, unproved = _compare(test, left, right)
+    if unproved is not None and mode.trace is not None:
+        mode.trace.comparisons[unproved, test] = outcome
     return outcome
+
+
+@lru_cache(maxsize=1024)
+def _compare(test: Test, left: Size, right: Size) -> tuple[bool, Node | None]:
+    """The outcome and, unless the variables' bounds prove it, the difference that it depends on."""
+    difference = index_of(left - right)
+    outcome, (low, high) = test(evaluate(difference, {}), 0), difference.bounds
+    is_proved = all(test(case, 0) == outcome for case in (low, high, min(max(0, low), high)))
+    return outcome, None if is_proved else difference
 
 
 def same(left: Size, right: Size) -> bool:
@@ -117,9 +139,9 @@ def from_size(size: Size) -> int:
 
 def _symbolically(function: Callable[[Any, Any], Any]) -> Callable[[Bound, Any], Any]:
     def method(self: Bound, other: Any) -> Any:
-        if isinstance(other, float):
-            return function(int(self), other)
-        return from_size(function(self.size, to_size(other))) if _is_integer(other) else NotImplemented
+        if _is_integer(other):
+            return from_size(function(self.size, to_size(other)))
+        return function(int(self), other) if isinstance(other, float) else NotImplemented
 
     return method
 
@@ -141,7 +163,7 @@ def _comparing(test: Test) -> Callable[[Bound, Any], Any]:
 
 
 def _is_integer(given: object) -> bool:
-    return isinstance(given, Bound | numbers.Integral)
+    return isinstance(given, (int, Bound, numbers.Integral))
 
 
 class Bound:

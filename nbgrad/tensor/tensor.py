@@ -10,7 +10,7 @@ from weakref import WeakMethod, ref
 
 from nbgrad.compile.ir.dtype import DType
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.size import Shape
+from nbgrad.compile.ir.size import Shape, Symbolic
 from nbgrad.devices.registry import usable_name
 from nbgrad.runtime import settings
 from nbgrad.tensor.arguments import aliases
@@ -18,7 +18,7 @@ from nbgrad.tensor.dtypes import DTypeLike, to_dtype
 from nbgrad.tensor.history import History
 from nbgrad.tensor.host import upload
 from nbgrad.tensor.mode import mode
-from nbgrad.tensor.symbolic import Bound, from_size
+from nbgrad.tensor.symbolic import Bound
 from nbgrad.tensor.value import Mark, Value
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class Tensor(Families, metaclass=_TensorType):
     _step: Step
     _views: dict[builtins.int, ref[Tensor]] | None = None
     _layout: Layout | None = None  # if it was a view, and is not dense, though its base is gone
-    _written = 0  # when
+    _written: builtins.int = 0  # when
     _on_unfreezing: tuple[WeakMethod[Callable[[], None]], ...] = ()  # optimisers that left it out
     _listeners: tuple[ref[Any], ...] = ()  # replays that take its value and its `requires_grad` for granted
 
@@ -120,7 +120,7 @@ class Tensor(Families, metaclass=_TensorType):
         shape = (self._value or self._refresh()).shape
         for size in shape:
             if type(size) is not int:
-                return tuple(map(from_size, shape))
+                return tuple([Bound(size) if type(size) is Symbolic else size for size in shape])  # type: ignore[misc]
         return shape  # type: ignore[return-value]
 
     @property

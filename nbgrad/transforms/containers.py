@@ -1,10 +1,15 @@
-"""Takes nested lists, tuples, dicts and dataclasses apart, and puts them together again, for `jit` and `vmap`."""
+"""The walker of objects. `members` says what any object holds, which is how a model's tensors and names are found.
+
+`flatten` takes nested lists, tuples, dicts and dataclasses apart for `jit` and `vmap`, as JAX does its pytrees.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import sys
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from types import MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from nbgrad.compile.ir.dtype import DType
@@ -20,6 +25,28 @@ class Nest(NamedTuple):
     children: tuple[Nest | None, ...]
 
 
+def members(thing: Any) -> Iterable[tuple[Any, Any]]:
+    """A container's items, by key or position, or else an object's attributes. None of the latter's code is run."""
+    kind = type(thing)
+    if issubclass(kind, Mapping):
+        return thing.items()  # type: ignore[no-any-return]
+    if issubclass(kind, (list, tuple, deque)):
+        return zip(thing._fields, thing, strict=True) if hasattr(kind, "_fields") else enumerate(thing)
+    # A jitted method holds tensors too, but they are its own workings.
+    if issubclass(kind, (type, ModuleType)) or str(kind.__module__).startswith(
+        ("nbgrad.tensor.", "nbgrad.transforms.")
+    ):
+        return ()
+    found: dict[str, Any] = {}
+    with suppress(AttributeError):
+        found |= object.__getattribute__(thing, "__dict__")
+    for base in kind.__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            with suppress(AttributeError):  # it is not yet set
+                found |= {name: slot.__get__(thing)} if type(slot) is MemberDescriptorType else {}
+    return found.items()
+
+
 def opened(thing: Any) -> tuple[tuple[Any, ...], Sequence[Any]] | None:
     """A container's keys and items, or None for a leaf."""
     if isinstance(thing, (list, tuple)):
@@ -27,8 +54,8 @@ def opened(thing: Any) -> tuple[tuple[Any, ...], Sequence[Any]] | None:
     if isinstance(thing, dict):
         return tuple(thing), list(thing.values())
     if hasattr(type(thing), "__dataclass_fields__") and type(thing) is not DType:  # each dtype exists once
-        names = tuple(vars(thing) if hasattr(thing, "__dict__") else (x.name for x in dataclasses.fields(thing)))
-        return names, [getattr(thing, name) for name in names]
+        attributes = dict(members(thing))
+        return tuple(attributes), list(attributes.values())
     return None
 
 

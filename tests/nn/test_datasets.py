@@ -57,6 +57,7 @@ def server(tmp_path, monkeypatch):
         def do_GET(self):
             requests.append(self.path)
             self.send_response(200 if self.path in files else 404)
+            self.send_header("Content-Length", len(files.get(self.path, b"")))
             self.end_headers()
             self.wfile.write(files.get(self.path, b""))
 
@@ -143,9 +144,9 @@ def test_a_cache_that_cannot_be_written(server):
 def test_failure_says_what_each_mirror_did(server):
     del server.files[f"/a/mnist/{FIRST}.gz"]
     server.files[f"/b/mnist/{FIRST}.gz"] = server.files[f"/b/mnist/{FIRST}.gz"][::-1]
-    with pytest.raises(OSError, match=r"(?s)folder=.*404.*SHA-256"):
+    with pytest.raises(OSError, match=r"(?s)folder=.*404.*SHA256"):
         datasets.mnist()
-    assert not server.folder.exists()
+    assert not any(server.folder.iterdir())
 
 
 @pytest.mark.parametrize(

@@ -313,7 +313,7 @@ def test_state_that_is_rebound_is_right_and_warns():
         seen.append(x)
         return model.h
 
-    with pytest.warns(UserWarning, match="Python of step on every call, because it keeps a new tensor"):
+    with pytest.warns(UserWarning, match="Python of step on every call, because it changes Python state .*`h`"):
         results = [step(Tensor([n])) for n in range(6)]
     assert [x.item() for x in results] == [0, 1, 3, 6, 10, 15] and results[-1] is model.h
     assert [x.item() for x in seen] == list(range(6))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from nbgrad.compile.ir.combiner import SUM
-from nbgrad.compile.ir.graph import Reduction
+from nbgrad.compile.ir.graph import beneath
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import ELEMENTWISE, TRANSCENDENTAL, Op
 from nbgrad.compile.ir.size import capacity
@@ -45,28 +44,12 @@ def terms_of(reduce: Node) -> int:
     return capacity(reduce.inputs[0].shape) // max(capacity(reduce.shape), 1)
 
 
-def is_contraction(node: Node) -> bool:
-    """Whether a node sums products in which both operands are reused: a matmul or a convolution."""
-    if node.op is not Op.REDUCE or node.argument(Reduction).combiner is not SUM:
-        return False
-    term = _beneath(node.inputs[0], (Op.CAST, Op.RESHAPE, Op.PERMUTE))
-    return term.op is Op.MUL and all(
-        _beneath(x, (Op.CAST, Op.RESHAPE, Op.PERMUTE)).op is Op.EXPAND for x in term.inputs
-    )
-
-
-def _beneath(node: Node, ops: tuple[Op, ...]) -> Node:
-    while node.op in ops:
-        node = node.inputs[0]
-    return node
-
-
 def narrow_form(node: Node) -> Node | None:
     """The value that a node only widens, and perhaps transposes, if that is all that it does."""
     is_widening = node.op is Op.CAST and node.inputs[0].dtype.itemsize < node.dtype.itemsize
-    return _beneath(node.inputs[0], (Op.RESHAPE, Op.PERMUTE)) if is_widening else None
+    return beneath(node.inputs[0], (Op.RESHAPE, Op.PERMUTE)) if is_widening else None
 
 
 def stored_form(node: Node) -> Node:
     """The node whose buffer also serves this one: a reshape has its source's bytes."""
-    return _beneath(node, (Op.RESHAPE, Op.CONTIGUOUS))
+    return beneath(node, (Op.RESHAPE, Op.CONTIGUOUS))

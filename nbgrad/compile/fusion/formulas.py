@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -13,7 +13,7 @@ from nbgrad.compile.ir.combiner import Combiner
 from nbgrad.compile.ir.graph import Reduction, Strided
 from nbgrad.compile.ir.kernel import STATUS, Array, Fold, Kernel, Loop, Memory, Stage, Write
 from nbgrad.compile.ir.linear import linear_form
-from nbgrad.compile.ir.log import carry_origins
+from nbgrad.compile.ir.log import carry_origins, current_trace
 from nbgrad.compile.ir.node import Axis, Folding, Node, Role, walk
 from nbgrad.compile.ir.op import ELEMENTWISE, MOVEMENT, Op
 from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter
@@ -34,10 +34,30 @@ class Piece:
     updates: bool
 
 
-def cut(group: Group) -> tuple[Piece, list[Node], Node | None]:
-    """A group as a piece, the graph nodes that are its inputs, and the one that its first output starts as."""
-    sources = _in_reading_order(group)
-    base = _stored_base(group, sources)
+def cut(group: Group, known: dict[Hashable, Piece]) -> tuple[Piece, list[Node], Node | None]:
+    """A group as a piece, the graph nodes that are its inputs, and the one that its first output starts as.
+
+    `known` has the pieces that were cut before, by their structure, since most layers of a network are alike.
+    """
+    outside = set(group.sources)
+    order = walk([root.node for root in group.roots], stop=outside.__contains__)
+    numbers, sources = dict(zip(order, count())), [node for node in order if node in outside]
+    base = _stored_base(group, outside)
+    rows = [
+        (x.dtype, x.shape)
+        if x in outside
+        else (x.op, x.dtype, x.shape, x.arg, *map(numbers.get, x.inputs))
+        if x.inputs
+        else x
+        for x in order
+    ]
+    key = tuple(rows), *[(numbers[root.node], _title(root)) for root in group.roots], len(group.stored)
+    if key not in known or current_trace():
+        known[key] = _piece(group, _as_read(group, order, outside), base is not None)
+    return known[key], sources, base
+
+
+def _piece(group: Group, sources: dict[Node, Node], updates: bool) -> Piece:
     inputs = [
         Array(name, node.dtype, view.shape, Memory.INPUT)
         for name, (node, view) in zip(_letters(), sources.items(), strict=False)
@@ -56,17 +76,15 @@ def cut(group: Group) -> tuple[Piece, list[Node], Node | None]:
         nodes = [root.node for root in group.stored]
         stages.append(tuple((Array(_fresh("out", taken), x.dtype, x.shape, Memory.OUTPUT), detach(x)) for x in nodes))
     name = "_".join(list(dict.fromkeys(_title(root) for root in group.scratch + group.stored))[-4:]) or "check"
-    return Piece(name, tuple(inputs), tuple(stages), base is not None), list(sources), base
+    return Piece(name, tuple(inputs), tuple(stages), updates)
 
 
 def _input(array: Array) -> Node:
     return Node(Op.INPUT, array.dtype, (), array, array.shape)
 
 
-def _in_reading_order(group: Group) -> dict[Node, Node]:
+def _as_read(group: Group, order: list[Node], sources: set[Node]) -> dict[Node, Node]:
     """Each source, with the shape to see it in: a reshape's, if it is only ever read through that one."""
-    sources = set(group.sources)
-    order = walk([root.node for root in group.roots], stop=sources.__contains__)
     readers: dict[Node, set[Node]] = {node: set() for node in order if node in sources}
     for node in order:
         for operand in node.inputs if node not in sources else ():
@@ -84,7 +102,7 @@ def _regroups(node: Node) -> bool:
     return node.op is Op.RESHAPE and [n for n in node.shape if n != 1] != [n for n in node.inputs[0].shape if n != 1]
 
 
-def _stored_base(group: Group, sources: dict[Node, Node]) -> Node | None:
+def _stored_base(group: Group, sources: set[Node]) -> Node | None:
     node = group.stored[0].node if group.stored else None
     return (
         stored_form(node.inputs[0])
@@ -202,8 +220,8 @@ def _with_fold(stage: Stage) -> Stage:
     if not parts:
         return stage
     (part,) = parts
-    combiner, axes = part.inputs[0].argument(Folding)
-    fold = Fold(combiner, part.inputs[0].inputs)
+    combiner, axes, in_attention = part.inputs[0].argument(Folding)
+    fold = Fold(combiner, part.inputs[0].inputs, in_attention)
     stage = stage.map(Rewriter(NO_RULES, {part: fold.parts[part.argument(int)]}))
     return replace(stage, loops=stage.loops + _loops(axes), fold=fold)
 

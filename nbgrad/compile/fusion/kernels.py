@@ -131,7 +131,7 @@ def _attach_checks(groups: list[Group], most_arguments: int) -> list[Group]:
         if group.stored[0].is_check:
             waiting.append(group)
             continue
-        if any(member.op in (Op.GATHER, Op.SCATTER) for root in group.roots for member in root.members):
+        if waiting and any(member.op in (Op.GATHER, Op.SCATTER) for root in group.roots for member in root.members):
             for check in waiting:
                 if len(group.checks) < costs.MOST_STAGES and group.arguments_with(*check.roots) <= most_arguments:
                     group.scratch[:0] = check.scratch

@@ -5,18 +5,25 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from nbgrad.compile.fusion import costs
 from nbgrad.compile.fusion.costs import VIEWS, stored_form
 from nbgrad.compile.fusion.unpacking import unpacked_values
 from nbgrad.compile.ir.dtype import INDEX
+from nbgrad.compile.ir.graph import Contraction
 from nbgrad.compile.ir.node import Node, walk
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
-from nbgrad.compile.ir.size import capacity
+from nbgrad.compile.ir.size import Shape, capacity
 
 _LEAVES = (Op.CONSTANT, Op.VARIABLE, Op.IOTA)
 WRITES = (Op.UPDATE, Op.SCATTER)
+_ALWAYS_STORED = frozenset({*WRITES, Op.SCAN, Op.CUSTOM})
+_IRREGULAR = frozenset({Op.PAD, Op.CONCATENATE, Op.GATHER})
+_RESIZING = frozenset({Op.EXPAND, Op.WINDOW, Op.SLICE, Op.GATHER})
+_ONE_FOR_ONE = ELEMENTWISE | {Op.RESHAPE, Op.PERMUTE}
+_WITHOUT_ARGUMENT = frozenset({Op.CONSTANT, Op.IOTA})
 
 
 class Reason(NamedTuple):
@@ -51,7 +58,7 @@ class Root:
 
     @property
     def contracts(self) -> bool:
-        return self.reduce is not None and costs.is_contraction(self.reduce)
+        return self.reduce is not None and type(self.reduce.arg) is Contraction
 
 
 class Use(NamedTuple):
@@ -83,14 +90,18 @@ def find_stages(outputs: Sequence[Node], faults: Sequence[Node], fuse: bool, mos
         asked[collective] = "{it} comes from other devices."
     asked |= {stored_form(node): "{it} is stored: it was asked for." for node in outputs}
     asked |= dict.fromkeys(faults, "{it} checks its indices.")
-    estimates, unpacked = _estimate(order, asked), unpacked_values(order, asked)
+    has_bytes = any(node.dtype.itemsize == 1 and node.dtype.is_integer for node in order)
+    estimates, unpacked = _estimate(order, asked), unpacked_values(order, asked) if has_bytes else set()
+    # To the user, the inside of a contraction is no operation of its own, even when fusion is off.
+    products = {node.inputs[0] for node in order if type(node.arg) is Contraction}
     uses: dict[Node, dict[Use, float]] = {node: {} for node in order}
     paths: dict[tuple[int, Node, int], int] = {}
     staged: set[Node] = set()
     roots: list[Root] = []
     for node in reversed(order):
         mine = uses.pop(node)
-        reason = _must_store(node, asked, fuse)
+        may_be_stored = not fuse or node in asked or node.op in _ALWAYS_STORED
+        reason = _must_store(node, asked, fuse or node in products) if may_be_stored else None
         if not mine and reason is None:
             continue  # a reshape of an output
         if (
@@ -113,27 +124,24 @@ def find_stages(outputs: Sequence[Node], faults: Sequence[Node], fuse: bool, mos
             # If this has to be stored, it should be in fewer bytes, and in a dtype that a tensor core takes.
             if not reason and estimates[node].ends_reduction and (narrow := costs.narrow_form(node)) is not None:
                 staged.add(narrow)
-        divides = _divides(node)
-        for use, reads in mine.items():
-            use.root.members.append(node)
-            if node.op is not Op.VARIABLE:
-                use.root.frontier.discard(node)
-            use.root.frontier.update(_possible_arguments(node))
-            if node.op is Op.REDUCE:
-                use.root.reduce = node
+        divides, arguments = _divides(node), _possible_arguments(node)
+        is_reduce, is_regular = node.op is Op.REDUCE, node.op not in _IRREGULAR
+        for (root, path, was_regular, was_in_reduction, reshapes), reads in mine.items():
+            root.members.append(node)
+            if node.inputs or node.op is not Op.VARIABLE:
+                root.frontier.discard(node)
+            root.frontier.update(arguments)
+            if is_reduce:
+                root.reduce = node
+            rest = was_regular and is_regular, was_in_reduction or is_reduce, reshapes + divides
             for number, operand in enumerate(node.inputs):
-                path = (
-                    use.path if node.op in ELEMENTWISE else paths.setdefault((use.path, node, number), len(paths) + 1)
-                )
-                is_regular = use.is_regular and node.op not in (Op.PAD, Op.CONCATENATE, Op.GATHER)
-                is_in_reduction = use.is_in_reduction or node.op is Op.REDUCE
-                onward = Use(use.root, path, is_regular, is_in_reduction, use.reshapes + divides)
-                uses[operand][onward] = reads * _reads_of_operand(node, number)
+                onward = path if node.op in ELEMENTWISE else paths.setdefault((path, node, number), len(paths) + 1)
+                uses[operand][Use(root, onward, *rest)] = reads * _reads_of_operand(node, number)
     return roots[::-1]
 
 
 def _possible_arguments(node: Node) -> list[Node]:
-    return [operand for operand in node.inputs if operand.op not in (Op.CONSTANT, Op.IOTA)]
+    return [operand for operand in node.inputs if operand.op not in _WITHOUT_ARGUMENT]
 
 
 def _has_no_room(use: Use, node: Node, most_arguments: int) -> bool:
@@ -151,8 +159,12 @@ def _divides(node: Node) -> bool:
     """Whether it is a reshape that joins axes, so that finding an element's old position takes a division."""
     if node.op is not Op.RESHAPE:
         return False
-    old, new = ({capacity(x.shape[:axis]) for axis in range(len(x.shape) + 1)} for x in (node.inputs[0], node))
-    return not old <= new
+    return not _boundaries(node.inputs[0].shape) <= _boundaries(node.shape)
+
+
+@lru_cache(maxsize=1024)
+def _boundaries(shape: Shape) -> set[int]:
+    return {capacity(shape[:axis]) for axis in range(len(shape) + 1)}
 
 
 def _must_store(node: Node, asked: dict[Node, str], fuse: bool) -> Reason | None:
@@ -164,15 +176,9 @@ def _must_store(node: Node, asked: dict[Node, str], fuse: bool) -> Reason | None
         return Reason("{it} is stored: each of its elements needs the one before.", node)
     if node.op in WRITES:
         return Reason("{it} is stored: it overwrites part of a tensor.", node)
-    if not fuse and node.op not in VIEWS and node.inputs and node.dtype is not INDEX and not _is_summed_product(node):
+    if not fuse and node.op not in VIEWS and node.inputs and node.dtype is not INDEX:
         return Reason("{it} is stored: fusion is off.", node)
     return None
-
-
-def _is_summed_product(node: Node) -> bool:
-    """Whether this is the inside of a matmul or a convolution, which to the user is no operation of its own."""
-    operands = [x.inputs[0] if x.op is Op.CAST else x for x in node.inputs]
-    return node.op is Op.MUL and all(stored_form(x).op is Op.EXPAND for x in operands)
 
 
 class _Estimate(NamedTuple):
@@ -182,28 +188,26 @@ class _Estimate(NamedTuple):
 
 
 def _estimate(order: list[Node], asked: dict[Node, str]) -> dict[Node, _Estimate]:
-    readers = Counter(operand for node in order for operand in set(node.inputs))
+    readers = Counter([operand for node in order for operand in set(node.inputs)])
     estimates: dict[Node, _Estimate] = {}
+    # An operand that will probably be a stage costs only a load. Where that guess is wrong, the operand is judged
+    # again when its own turn comes.
+    fused = {node for node in order if readers[node] == 1 and node not in asked and node.op is not Op.EXPAND}
+    positional: set[Node] = set()
     for node in order:
-        # An operand that will probably be a stage costs only a load. Where that guess is wrong, the operand is
-        # judged again when its own turn comes.
-        fused = [
-            estimates[operand]
-            for operand in set(node.inputs)
-            if operand not in asked and operand.op is not Op.EXPAND and readers[operand] == 1
-        ]
-        cost = costs.own_cost(node) + sum(estimate.cost for estimate in fused)
-        passes_on = node.op in ELEMENTWISE or node.op in (Op.RESHAPE, Op.PERMUTE)
-        ends = node.op is Op.REDUCE or (passes_on and any(estimate.ends_reduction for estimate in fused))
-        is_simple = node.op in VIEWS or node.op is Op.PAD or costs.own_cost(node) == 1
+        cost = own = costs.own_cost(node)
+        ends = is_reduce = node.op is Op.REDUCE
+        for operand in fused.intersection(node.inputs):
+            cost += estimates[operand].cost
+            ends = ends or (estimates[operand].ends_reduction and node.op in _ONE_FOR_ONE)
         is_positional = node.op in _LEAVES or (
-            is_simple
+            positional.issuperset(node.inputs)
             and cost <= costs.STORE_COST
-            and all(estimates[x].is_positional and x not in asked for x in node.inputs)
+            and (own == 1 or node.op in VIEWS or node.op is Op.PAD)
         )
-        estimates[node] = _Estimate(
-            0 if node.op in (Op.REDUCE, Op.SCAN, Op.CUSTOM, *WRITES) else cost, ends, is_positional
-        )
+        if is_positional and node not in asked:
+            positional.add(node)
+        estimates[node] = _Estimate(0 if is_reduce or node.op in _ALWAYS_STORED else cost, ends, is_positional)
     return estimates
 
 
@@ -233,7 +237,7 @@ def _is_worth_a_stage(node: Node, uses: dict[Use, float], estimate: _Estimate, i
 def _reads_of_operand(node: Node, number: int) -> float:
     """How many times each of an operand's elements is read, when each of the node's is computed once."""
     operand = node.inputs[number]
-    if node.op in (Op.EXPAND, Op.WINDOW, Op.SLICE, Op.GATHER):
+    if node.op in _RESIZING:
         return capacity(node.shape) / max(capacity(operand.shape), 1)
     return 1.0
 

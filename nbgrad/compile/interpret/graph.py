@@ -10,7 +10,7 @@ import numpy as np
 from nbgrad.compile.interpret.elementwise import Array, apply_elementwise, convert, evaluate, leaf_value
 from nbgrad.compile.ir.combiner import ARGMAX, ARGMIN, MAXIMUM, MINIMUM, PRODUCT, SUM, Combiner
 from nbgrad.compile.ir.dtype import Number
-from nbgrad.compile.ir.graph import Allowed, Graph, InvalidProgram, Reduction, Strided, Window
+from nbgrad.compile.ir.graph import Allowed, Composite, Graph, InvalidProgram, Reduction, Strided, Window
 from nbgrad.compile.ir.node import Node, Scalar, walk
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
 from nbgrad.compile.ir.size import Size
@@ -41,6 +41,9 @@ def run_graph(graph: Graph, inputs: Sequence[Array], scalars: Sequence[Number] =
             result = inputs[node.argument(int)].reshape(-1)[: int(np.prod(shape))].reshape(shape)
         elif node.op in (Op.CONSTANT, Op.VARIABLE):
             result = leaf_value(node, variables)
+        elif node.op is Op.COMPOSITE:
+            expansion = Graph.of(node.argument(Composite).expansion, variables=graph.variables)
+            (result,) = run_graph(expansion, [values[operand] for operand in node.inputs], scalars)
         else:
             with np.errstate(all="ignore"):
                 result = _compute(node, [values[operand] for operand in node.inputs], shape, measure)

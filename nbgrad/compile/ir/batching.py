@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbgrad.compile.ir.graph import Reduction, Strided
+from nbgrad.compile.ir.graph import Strided
 from nbgrad.compile.ir.op import Op
 
 
@@ -39,5 +39,5 @@ def _shifted(op: object, arg: Any, by: int) -> Any:
         case Op.CONCATENATE | Op.SHARD if arg is not None:
             return arg + by
         case Op.REDUCE | Op.SCAN:
-            return Reduction(arg.combiner, tuple(axis + by for axis in arg.axes))
+            return arg._replace(axes=tuple(axis + by for axis in arg.axes))
     return arg

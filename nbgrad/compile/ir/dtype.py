@@ -68,29 +68,29 @@ class DType:
 
         return ml_dtypes.finfo(self.numpy)  # type: ignore[no-untyped-call]
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return 8 * self.itemsize
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("signed", "unsigned")
 
-    @property
+    @cached_property
     def is_narrow_float(self) -> bool:
         """Whether it is for storage only, its arithmetic being done in float32."""
         return self.kind == "float" and self.itemsize < 4
 
-    @property
+    @cached_property
     def lowest(self) -> Number:
         """The value that no other is below."""
         return -self.highest - (self.kind == "signed") if self.kind in ("float", "signed") else self.wrap(0)
 
-    @property
+    @cached_property
     def highest(self) -> Number:
         """The value that no other is above."""
         if self.kind == "float":

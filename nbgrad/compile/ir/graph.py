@@ -3,6 +3,7 @@
 | Op | Inputs | Argument | Result |
 | --- | --- | --- | --- |
 | INPUT | | its slot | a dense, row-major buffer |
+| COMPOSITE | any | `Composite` | its expansion, with these inputs in its slots |
 | CONSTANT, VARIABLE | | a number; a `Scalar` | that one value, at any shape |
 | IOTA | | | 0, 1, 2, … along its one axis, as an integer dtype |
 | elementwise | of the result's shape, or 0-d constants and variables | | |
@@ -27,9 +28,10 @@ A VARIABLE of dtype index is 0-d and stands only in sizes, or in index arithmeti
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 from nbgrad.compile.ir.combiner import ARGMAX, ARGMIN, Combiner
 from nbgrad.compile.ir.dtype import BOOL, INT32
@@ -55,6 +57,45 @@ class Window(NamedTuple):
 class Reduction(NamedTuple):
     combiner: Combiner
     axes: tuple[int, ...]  # ascending
+
+
+class _Marked(Reduction):
+    """A reduction that says what it is a part of. It computes the same as a plain one, but is not the same node."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and super().__eq__(other)
+
+    __ne__, __hash__ = object.__ne__, Reduction.__hash__
+
+
+class Contraction(_Marked):
+    """A sum of products that reads each element of both operands many times: a matmul's, or a convolution's."""
+
+
+class AttentionMaximum(_Marked):
+    """The largest of a query's scores. Attention subtracts it only to keep exp finite, so any number would do."""
+
+
+class Composite(NamedTuple):
+    """A named operation. Its `expansion` is a graph of primitives, whose INPUT slots stand for the operands."""
+
+    name: str
+    parameters: tuple[tuple[str, Any], ...]
+    expansion: Node
+
+    def expanded(self, operands: Sequence[Node]) -> Node:
+        nodes: dict[Node, Node] = {}
+        for node in _walk_expansion(self.expansion):
+            if node.op is Op.INPUT:
+                nodes[node] = operands[node.argument(int)]
+            else:
+                nodes[node] = Node(
+                    node.op, node.dtype, tuple(map(nodes.__getitem__, node.inputs)), node.arg, node.shape
+                )
+        return nodes[self.expansion]
+
+
+_walk_expansion = lru_cache(maxsize=256)(lambda expansion: walk([expansion]))
 
 
 class Allowed(NamedTuple):
@@ -98,6 +139,13 @@ class Graph:
         return tuple(self.nodes[position] for position in self.outputs)
 
 
+def beneath(node: Node, ops: tuple[Op, ...]) -> Node:
+    """What is at the bottom of a chain of these operations."""
+    while node.op in ops:
+        node = node.inputs[0]
+    return node
+
+
 class InvalidProgram(Exception):
     """A checker found a program that no pass should have made."""
 
@@ -133,7 +181,7 @@ def has_valid_dtype(node: Node) -> bool:
     if op in (Op.GATHER, Op.SCATTER):
         data = 1 if op is Op.GATHER else 2
         return all(dtype is node.dtype for dtype in dtypes[:data]) and all(dtype.is_integer for dtype in dtypes[data:])
-    is_free = op in (Op.CAST, Op.CUSTOM) or op not in ELEMENTWISE | GRAPH_ONLY
+    is_free = op in (Op.CAST, Op.CUSTOM, Op.COMPOSITE) or op not in ELEMENTWISE | GRAPH_ONLY
     return is_free or all(dtype is node.dtype for dtype in dtypes)
 
 
@@ -185,6 +233,8 @@ def _has_valid_shape(node: Node) -> bool:
             return before in (shapes[0], shapes[0][1:]) and after in (shape, shape[1:])  # with the devices' axis or not
         case Op.SHARD | Op.SCAN | Op.CHECK | Op.FAULT | Op.FUSE | Op.CONTIGUOUS:
             return shapes == [shape]
+        case Op.COMPOSITE:
+            return shape == node.argument(Composite).expansion.shape
         case Op.CUSTOM:
             return True
     return False

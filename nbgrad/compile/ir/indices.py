@@ -69,7 +69,10 @@ def only_possible_value(node: Node) -> Node | None:
 @on_indices(Op.ADD, Op.SUB, Op.MUL, Op.NEG)
 def collect_terms(node: Node) -> Node | None:
     """a·x + b·x + c + d → (a + b)·x + (c + d)"""
-    return linear_form(node).node
+    return _collected(node)
+
+
+_collected = lru_cache(maxsize=4096)(lambda index: linear_form(index).node)
 
 
 @on_indices(Op.ADD, Op.SUB)

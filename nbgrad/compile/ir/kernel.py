@@ -9,7 +9,7 @@ from enum import Enum
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from nbgrad.compile.ir.combiner import Combiner
+from nbgrad.compile.ir.combiner import SUM, Combiner
 from nbgrad.compile.ir.dtype import INT64, DType
 from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.linear import LinearForm, linear_form
@@ -127,6 +127,7 @@ class Fold(NamedTuple):
 
     combiner: Combiner
     values: tuple[Node, ...]
+    in_attention: bool = False  # see `ir.graph.AttentionMaximum`
 
     @property
     def parts(self) -> tuple[Node, ...]:
@@ -148,9 +149,22 @@ class Stage:
     guards: tuple[Guard, ...] = ()
     within: Axis | None = None
 
-    @property
+    @cached_property
     def axes(self) -> tuple[Axis, ...]:
-        return tuple(loop.axis for loop in self.loops)
+        return tuple([loop.axis for loop in self.loops])
+
+    @cached_property
+    def axes_in(self) -> dict[Mode, tuple[Axis, ...]]:
+        """Its axes, by how their loops run."""
+        found: dict[Mode, tuple[Axis, ...]] = {}
+        for loop in self.loops:
+            found[loop.mode] = (*found.get(loop.mode, ()), loop.axis)
+        return found
+
+    @cached_property
+    def outer_axes(self) -> frozenset[Axis]:
+        """The axes of other stages that it depends on."""
+        return frozenset().union(*[node.axes for node in self.expressions]).difference(self.axes)
 
     def axes_that_are(self, role: Role) -> tuple[Axis, ...]:
         return tuple(loop.axis for loop in self.loops if loop.axis.role is role)
@@ -169,12 +183,12 @@ class Stage:
     @property
     def threads(self) -> tuple[Axis, ...]:
         """The axes that are bound to threads. Neighbouring threads differ in the last."""
-        return tuple(loop.axis for loop in self.loops if loop.mode is Mode.THREADS)
+        return self.axes_in.get(Mode.THREADS, ())
 
     @property
     def tile(self) -> tuple[Axis, ...]:
         """The row, column and term that a matrix instruction covers, if the stage has one."""
-        return tuple(loop.axis for loop in self.loops if loop.mode is Mode.MATRIX)
+        return self.axes_in.get(Mode.MATRIX, ())
 
     @property
     def needs_whole_warps(self) -> bool:
@@ -187,6 +201,12 @@ class Stage:
         return self.fold.values if self.fold else ()
 
     @property
+    def factors(self) -> tuple[Node, ...]:
+        """The two operands, if it sums products."""
+        is_sum = self.fold is not None and self.fold.combiner is SUM
+        return self.terms[0].inputs if is_sum and self.terms[0].op is Op.MUL else ()
+
+    @property
     def terms_summed(self) -> int:
         """How many terms each of its results has, at most."""
         return math.prod(axis.limit for axis in self.axes_that_are(Role.REDUCING))
@@ -196,7 +216,7 @@ class Stage:
         """What is computed for each element written."""
         return tuple(node for write in self.writes for node in (*write.position, write.value))
 
-    @property
+    @cached_property
     def expressions(self) -> tuple[Node, ...]:
         return (*self.terms, *self.results, *(guard.condition for guard in self.guards))
 
@@ -204,13 +224,13 @@ class Stage:
     def loads(self) -> list[Node]:
         return loads_in(self.expressions)
 
-    @property
-    def arrays_read(self) -> set[Array]:
-        return {load.argument(Array) for load in self.loads}
+    @cached_property
+    def arrays_read(self) -> frozenset[Array]:
+        return frozenset([load.argument(Array) for load in self.loads])
 
-    @property
-    def arrays_written(self) -> set[Array]:
-        return {write.array for write in self.writes}
+    @cached_property
+    def arrays_written(self) -> frozenset[Array]:
+        return frozenset([write.array for write in self.writes])
 
     def map(self, change: Transform) -> Stage:
         """The stage with every expression changed."""
@@ -218,13 +238,16 @@ class Stage:
         return replace(
             self,
             writes=tuple(write.map(change) for write in self.writes),
-            fold=self.fold and Fold(self.fold.combiner, tuple(map(change, self.fold.values))),
+            fold=self.fold and self.fold._replace(values=tuple(map(change, self.fold.values))),
             guards=tuple(guard for guard in guards if guard.condition is not TRUE),
         )
 
 
+_LOADS = sum(Op.LOAD.bits)
+
+
 def loads_in(expressions: tuple[Node, ...]) -> list[Node]:
-    return [node for node in walk(expressions) if node.op is Op.LOAD]
+    return [node for node in walk(expressions, stop=lambda node: not node.contents & _LOADS) if node.op is Op.LOAD]
 
 
 @dataclass(frozen=True)
@@ -273,7 +296,15 @@ class Kernel:
         return next(stage for stage in self.stages if stage.name == name)
 
     def owner(self, axis: Axis) -> Stage:
-        return next(stage for stage in self.stages if axis in stage.axes)
+        return self._owners[axis]
+
+    @cached_property
+    def _owners(self) -> dict[Axis, Stage]:
+        return {axis: stage for stage in reversed(self.stages) for axis in stage.axes}
+
+    def readers_of(self, stage: Stage) -> list[Stage]:
+        written = stage.arrays_written
+        return [other for other in self.stages if other is not stage and not written.isdisjoint(other.arrays_read)]
 
     def hosts(self, stage: Stage) -> Iterator[Stage]:
         """The stages that this one runs inside, the nearest first."""

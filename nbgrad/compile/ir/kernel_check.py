@@ -8,7 +8,7 @@ from nbgrad.compile.ir.dtype import BFLOAT16, FLOAT16, INDEX
 from nbgrad.compile.ir.graph import InvalidProgram, has_valid_dtype
 from nbgrad.compile.ir.kernel import Array, Kernel, Memory, Mode, Stage, loads_in
 from nbgrad.compile.ir.matrix import Matrix
-from nbgrad.compile.ir.node import ZERO, Node, Role, walk
+from nbgrad.compile.ir.node import ZERO, Axis, Node, Role, walk
 from nbgrad.compile.ir.op import GRAPH_ONLY, Op
 
 #: The most copies of a statement that unrolling may make.
@@ -24,16 +24,19 @@ def check_kernel(kernel: Kernel) -> None:
 
 def check_structure(kernel: Kernel) -> None:
     """Raise InvalidProgram unless every loop, and every placed stage, is where it can be."""
-    names = [axis.name for stage in kernel.stages for axis in stage.axes]
-    _require(len(set(names)) == len(names), "two axes would have the same name")
+    everywhere = [axis for stage in kernel.stages for axis in stage.axes]
+    _require(len({axis.name for axis in everywhere}) == len(everywhere), "two axes would have the same name")
     written = set(kernel.inputs) | (set(kernel.outputs) if kernel.updates else set())
-    for number, stage in enumerate(kernel.stages):
-        later = {axis for other in kernel.stages[number + 1 :] for axis in other.axes} if stage.within else set()
-        _require(stage.within is None or stage.within in later, f"{stage.name} is placed in a loop that would be gone")
+    passed: set[Axis] = set()
+    for stage in kernel.stages:
+        passed.update(stage.axes)
+        if stage.within and (stage.within in passed or stage.within not in everywhere):
+            raise InvalidProgram(f"{stage.name} is placed in a loop that would be gone")
         written |= stage.arrays_written
         _require(stage.arrays_read <= written, f"{stage.name} reads an array that nothing has written yet")
+    unrolled = {axis for stage in kernel.stages for axis in stage.axes_in.get(Mode.UNROLLED, ())}
     for stage in kernel.stages:
-        _check_loops(kernel, stage)
+        _check_loops(kernel, stage, unrolled)
         if stage.within is not None:
             _check_placement(kernel, stage)
 
@@ -56,23 +59,20 @@ def _check_formula(stage: Stage) -> None:
     _require(all(node.axes.isdisjoint(reducing) for node in stage.results), f"{stage.name} writes inside its reduction")
 
 
-def _check_loops(kernel: Kernel, stage: Stage) -> None:
+def _check_loops(kernel: Kernel, stage: Stage, unrolled: set[Axis]) -> None:
     around = kernel.loops_around(stage.within)
-    used = frozenset().union(*(node.axes for node in stage.expressions))
-    for axis in sorted(used.difference(around, stage.axes), key=lambda axis: axis.name):
+    for axis in sorted(stage.outer_axes.difference(around), key=lambda axis: axis.name):
         raise InvalidProgram(f"{stage.name} depends on {axis.name}, which would no longer be a loop around it")
-    for number, (axis, mode, _) in enumerate(stage.loops):
-        _require(
-            mode is not Mode.VECTOR or number == len(stage.loops) - 1, f"the vector axis {axis.name} must be innermost"
-        )
-        if mode.makes_tasks:
-            outermost = not around and all(loop.mode is mode for loop in stage.loops[:number])
-            _require(outermost, f"{axis.name} is bound to {mode.value}, so no other kind of loop may be around it")
+    for mode, axes in stage.axes_in.items():
+        if mode is Mode.VECTOR and axes != stage.axes[-1:]:
+            raise InvalidProgram(f"the vector axis {axes[0].name} must be innermost")
+        if mode.makes_tasks and (around or axes != stage.axes[: len(axes)]):
+            inner = next((x for x, at in zip(axes, stage.axes, strict=False) if around or x != at), axes[0])
+            raise InvalidProgram(f"{inner.name} is bound to {mode.value}, so no other kind of loop may be around it")
     for axis in kernel.threads_around(stage) if stage.threads or stage.tile else ():
         raise InvalidProgram(f"{stage.name} would be shared among threads, and also computed by each in {axis.name}")
     if stage.tile:
         matrix_product(stage)
-    unrolled = {loop.axis for other in kernel.stages for loop in other.loops if loop.mode is Mode.UNROLLED}
     copies = math.prod(axis.limit for axis in (*around, *stage.axes) if axis in unrolled)
     _require(
         copies <= MOST_UNROLLED, f"{stage.name} would be written out {copies} times, and the limit is {MOST_UNROLLED}"
@@ -115,8 +115,8 @@ def _check_placement(kernel: Kernel, stage: Stage) -> None:
         raise InvalidProgram(f"{name} would be computed inside the {mode.value} axis {within.name}")
     for mode in (loop.mode for loop in host.loops[at + 1 :] if loop.mode.makes_tasks):
         raise InvalidProgram(f"{name} would be computed between two axes that are bound to {mode.value}")
-    for reader in kernel.stages:
-        if reader is not host and reader is not stage and not reader.arrays_read.isdisjoint(stage.arrays_written):
+    for reader in kernel.readers_of(stage):
+        if reader is not host:
             _require(within in kernel.loops_around(reader.within), f"{reader.name} reads {name} outside {within.name}")
     if any(axis.role is Role.REDUCING for axis in host.axes[: at + 1]):
         after = {load.argument(Array) for load in loads_in(host.results)}

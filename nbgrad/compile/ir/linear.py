@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 
 from nbgrad.compile.ir.bounds import Bounds
 from nbgrad.compile.ir.dtype import INDEX
@@ -15,7 +15,7 @@ from nbgrad.compile.ir.node import Axis, Node, constant
 from nbgrad.compile.ir.op import Op
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one is slower to make
 class LinearForm:
     """`offset` plus the sum of each term times its coefficient, which is never 0."""
 
@@ -36,10 +36,13 @@ class LinearForm:
         return LinearForm(self.terms, self.offset + amount)
 
     def scaled(self, factor: int) -> LinearForm:
-        return LinearForm({}).plus(self, factor)
+        terms = {term: coefficient * factor for term, coefficient in self.terms.items()} if factor else {}
+        return LinearForm(terms, self.offset * factor)
 
     def times(self, other: LinearForm) -> LinearForm:
         """The product, multiplied out."""
+        if not other.terms:
+            return self.scaled(other.offset)
         product = self.scaled(other.offset).plus(LinearForm(other.terms), self.offset)
         for left, a in self.terms.items():
             for right, b in other.terms.items():
@@ -70,6 +73,8 @@ class LinearForm:
     @property
     def ordered(self) -> list[tuple[Node, int]]:
         """The terms, scalars before vectors, then the largest stride first."""
+        if len(self.terms) < 2:
+            return list(self.terms.items())
         return sorted(
             self.terms.items(), key=lambda pair: (len(pair[0].shape), pair[1] < 0, -abs(pair[1]), pair[0].rank)
         )
@@ -86,6 +91,7 @@ class LinearForm:
         return total + offset if offset > 0 else total - -offset if offset < 0 else total
 
 
+@lru_cache(maxsize=4096)
 def _multiple(term: Node, coefficient: int) -> Node:
     return term if coefficient == 1 else term * coefficient
 
@@ -105,7 +111,9 @@ def linear_form(index: Node) -> LinearForm:
     if index.form is not None:
         return index.form
     op = index.op
-    if op is Op.CONSTANT:
+    if not index.inputs:
+        if not index.is_constant:
+            return LinearForm({index: 1})
         form = LinearForm({}, index.value)
     elif op is Op.ADD or op is Op.SUB:
         form = linear_form(index.inputs[0]).plus(linear_form(index.inputs[1]), 1 if op is Op.ADD else -1)

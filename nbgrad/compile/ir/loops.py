@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import or_
 
-from nbgrad.compile.ir.dtype import BOOL
+from nbgrad.compile.ir.dtype import BOOL, Family
 from nbgrad.compile.ir.graph import InvalidProgram, has_valid_dtype
 from nbgrad.compile.ir.kernel import STATUS, Array, Memory, Mode, Transform, Write
 from nbgrad.compile.ir.node import FALSE, TRUE, Axis, Node, walk
 from nbgrad.compile.ir.op import Op
 
 
-@dataclass(frozen=True)
+# Statements are never changed. They are not declared frozen only because that would make each pass a tenth slower.
+@dataclass(slots=True, unsafe_hash=True)
 class For:
     axis: Axis
     start: Node
@@ -23,7 +24,7 @@ class For:
     body: Body
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class If:
     condition: Node
     body: Body
@@ -31,7 +32,7 @@ class If:
     peel: bool = False  # worth a second copy of the loops around it, in which it always holds
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Section:
     """A stage, or a part of one. It groups statements and does nothing else."""
 
@@ -39,7 +40,7 @@ class Section:
     body: Body
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Allocate:
     """An array for one thread, or for a block if it is shared, until the end of the enclosing body.
 
@@ -49,14 +50,14 @@ class Allocate:
     array: Array
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Store:
     """Like Python's `a, b = x, y`: everything is evaluated, then everything is written."""
 
     writes: tuple[Write, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Let:
     """Evaluate a node here. Until the end of the enclosing body, that node means this value."""
 
@@ -93,8 +94,8 @@ class Procedure:
         """That of all its expressions together: see `Node.contents`."""
         return reduce(or_, (node.contents for one in statements_in(self.phases) for node in expressions_of(one)), 0)
 
-    def has(self, op: Op) -> bool:
-        return bool(self.contents & sum(op.bits))
+    def has(self, op: Op, family: Family | None = None) -> bool:
+        return bool(self.contents & (sum(op.bits) if family is None else op.bits[family]))
 
     @property
     def modes(self) -> set[Mode]:
@@ -105,27 +106,27 @@ class Procedure:
         return replace(self, phases=tuple(Section(phase.title, change(phase.body)) for phase in self.phases))
 
 
-def statements_in(body: Body) -> Iterator[Statement]:
+def statements_in(body: Body) -> list[Statement]:
     """Every statement, at any depth."""
+    found: list[Statement] = []
     for statement in body:
-        yield statement
-        if isinstance(statement, For | If | Section):
-            yield from statements_in(statement.body)
-        if isinstance(statement, If):
-            yield from statements_in(statement.otherwise)
+        found.append(statement)
+        if isinstance(statement, (For, If, Section)):
+            found += statements_in(statement.body + statement.otherwise if type(statement) is If else statement.body)
+    return found
 
 
 def expressions_of(statement: Statement) -> tuple[Node, ...]:
     """A statement's own expressions, without its body's."""
     match statement:
+        case Let():
+            return (statement.value,)
+        case Store():
+            return tuple([node for write in statement.writes for node in write.expressions])
         case For():
             return statement.start, statement.stop
         case If():
             return (statement.condition,)
-        case Store():
-            return tuple(node for write in statement.writes for node in write.expressions)
-        case Let():
-            return (statement.value,)
     return ()
 
 
@@ -146,19 +147,20 @@ def map_expressions(body: Body, change: Transform) -> Body:
     result: list[Statement] = []
     for statement in body:
         match statement:
-            case For():
-                statement = replace(statement, start=change(statement.start), stop=change(statement.stop))
-            case If():
-                condition = change(statement.condition)
-                if condition is TRUE or condition is FALSE:
-                    result += map_expressions(statement.body if condition is TRUE else statement.otherwise, change)
-                    continue
-                statement = replace(statement, condition=condition)
             case Store():
-                statement = Store(tuple(write.map(change) for write in statement.writes))
-            case Let():
-                statement = Let(change(statement.value))
-        result.append(with_inner(statement, lambda inner: map_expressions(inner, change)))
+                statement = Store(tuple([write.map(change) for write in statement.writes]))
+            case For(axis, start, stop, mode, inner):
+                statement = For(axis, change(start), change(stop), mode, map_expressions(inner, change))
+            case If(condition, chosen, otherwise, peel):
+                if (condition := change(condition)) is TRUE or condition is FALSE:
+                    result += map_expressions(chosen if condition is TRUE else otherwise, change)
+                    continue
+                statement = If(condition, map_expressions(chosen, change), map_expressions(otherwise, change), peel)
+            case Section(title, inner):
+                statement = Section(title, map_expressions(inner, change))
+            case Let(value):
+                statement = Let(change(value))
+        result.append(statement)
     return tuple(result)
 
 

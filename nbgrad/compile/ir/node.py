@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from enum import Enum
 from numbers import Real
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
-from weakref import KeyedRef, ref
+from weakref import ref
 
 from nbgrad.compile.ir.bounds import Bounds, bounds_of
 from nbgrad.compile.ir.dtype import BOOL, INDEX, DType, Number
@@ -67,11 +68,19 @@ class Folding(NamedTuple):
 
     combiner: Any
     axes: tuple[Axis, ...]
+    in_attention: bool = False  # see `ir.graph.AttentionMaximum`
 
 
 _interned: dict[Hashable, ref[Node]] = {}
 _NO_AXES: frozenset[Axis] = frozenset()
-_CONSTANT = Op.CONSTANT
+_CONSTANT, _INPUTS = Op.CONSTANT, attrgetter("inputs")
+#: Passes make the same small expressions again and again, so the latest nodes are kept alive for a while.
+_recent: deque[Node] = deque(maxlen=1 << 14)
+
+
+class _Link(ref):  # type: ignore[type-arg]
+    __slots__ = ("key",)
+    key: Hashable
 
 
 def _forget(dead: Any, interned: dict[Hashable, ref[Node]] = _interned) -> None:
@@ -106,7 +115,7 @@ class Node:
         node = object.__new__(_Constant if op is _CONSTANT else Node)
         node.op, node.dtype, node.inputs, node.arg, node.shape = op, dtype, inputs, arg, shape
         node.form = node._rank = None
-        axes = frozenset((arg,)) if type(arg) is Axis else _NO_AXES
+        axes = frozenset((arg,)) if type(arg) is Axis else inputs[0].axes if inputs else _NO_AXES
         contents = op.bits[dtype.family] | op.bits[inputs[0].dtype.family] if inputs else op.bits[dtype.family]
         for operand in inputs:
             contents |= operand.contents
@@ -116,7 +125,9 @@ class Node:
         node.axes = axes.difference(arg.axes) if type(arg) is Folding else axes
         if dtype is INDEX:
             node.bounds = bounds_of(node)
-        _interned[key] = KeyedRef(node, _forget, key)
+        link = _Link(node, _forget)
+        link.key, _interned[key] = key, link
+        _recent.append(node)
         return node
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -137,12 +148,12 @@ class Node:
 
     @property
     def is_constant(self) -> bool:
-        return self.op is Op.CONSTANT
+        return self.op is _CONSTANT
 
     @property
     def value(self) -> Any:
         """A constant's Python number."""
-        assert self.op is Op.CONSTANT, "only a constant has a value: test is_constant first, or use equals()"
+        assert self.op is _CONSTANT, "only a constant has a value: test is_constant first, or use equals()"
         return self.arg
 
     @property
@@ -155,19 +166,21 @@ class Node:
 
     def equals(self, number: Number) -> bool:
         """Whether this is the constant `number`."""
-        return self.op is Op.CONSTANT and self.arg == number
+        return self.op is _CONSTANT and self.arg == number
 
     def with_inputs(self, inputs: tuple[Node, ...]) -> Node:
         """The same operation on other operands. Arithmetic on a vector is a vector."""
         if inputs == self.inputs:
             return self
-        shape = _widest(inputs) if self.op in ELEMENTWISE or (self.op is Op.READ and not self.shape) else self.shape
-        return Node(self.op, self.dtype, inputs, self.arg, shape)
+        op, shape = self.op, self.shape
+        if op in ELEMENTWISE or (not shape and op is Op.READ):
+            shape = _widest(inputs)
+        return Node(op, self.dtype, inputs, self.arg, shape)
 
     def apply(self, op: Op, *others: Node | Number) -> Node:
         """`op(self, *others)`, where a Python number takes this node's dtype."""
-        inputs = (self, *[other if isinstance(other, Node) else constant(other, self.dtype) for other in others])
-        return Node(op, BOOL if op in COMPARISONS else self.dtype, inputs, None, _widest(inputs))
+        inputs = (self, *map(self.like, others))
+        return Node(op, BOOL if op in COMPARISONS else self.dtype, inputs, None, self.shape or _widest(inputs))
 
     def cast(self, dtype: DType) -> Node:
         return self if dtype is self.dtype else Node(Op.CAST, dtype, (self,), None, self.shape)
@@ -269,7 +282,7 @@ def _widest(inputs: tuple[Node, ...]) -> Shape:
 
 def constant(number: Number, dtype: DType = INDEX, shape: Shape = ()) -> Node:
     """The constant nearest to `number` that `dtype` holds."""
-    return Node(Op.CONSTANT, dtype, (), dtype.wrap(number), shape)
+    return Node(_CONSTANT, dtype, (), number if dtype is INDEX and type(number) is int else dtype.wrap(number), shape)
 
 
 def iota(lanes: int) -> Node:
@@ -295,24 +308,35 @@ def conjuncts(condition: Node) -> list[Node]:
     return [] if condition is TRUE else [condition]
 
 
-def in_order(roots: Iterable[Vertex], operands: Callable[[Vertex], Sequence[Vertex]]) -> list[Vertex]:
-    """Everything under `roots`: once each, operands first. It does not recurse, so any depth will do."""
+def in_order(
+    roots: Iterable[Vertex],
+    operands: Callable[[Vertex], Sequence[Vertex]],
+    stop: Callable[[Vertex], bool] | None = None,
+) -> list[Vertex]:
+    """Everything under `roots`: once each, operands first. It does not recurse, so any depth will do.
+
+    A vertex at which `stop` holds is listed but not entered.
+    """
     order: list[Vertex] = []
     seen: set[Vertex] = set()
-    stack = [(root, False) for root in roots][::-1]
-    while stack:
-        vertex, entered = stack.pop()
-        if entered:
+    stack: list[tuple[Vertex, Iterator[Vertex]]] = []
+    waiting = iter(roots)
+    while True:
+        for vertex in waiting:
+            if vertex not in seen:
+                seen.add(vertex)
+                if (below := operands(vertex)) and not (stop and stop(vertex)):
+                    stack.append((vertex, waiting))
+                    waiting = iter(below)
+                    break
+                order.append(vertex)
+        else:
+            if not stack:
+                return order
+            vertex, waiting = stack.pop()
             order.append(vertex)
-        elif vertex not in seen:
-            seen.add(vertex)
-            stack.append((vertex, True))
-            stack += [(operand, False) for operand in reversed(operands(vertex))]
-    return order
 
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
-    """Every node under `roots`, once, operands first. A node at which `stop` holds is listed but not entered."""
-    if stop is None:
-        return in_order(roots, attrgetter("inputs"))
-    return in_order(roots, lambda node: node.inputs if node.inputs and not stop(node) else ())
+    """`in_order`, for nodes."""
+    return in_order(roots, _INPUTS, stop)

@@ -80,6 +80,7 @@ class Op(Enum):
 
     # Graph level. `ir.graph` describes each one's argument.
     INPUT = auto()
+    COMPOSITE = auto()  # a named operation, such as a matmul, that is defined by the others
     RESHAPE = auto()
     PERMUTE = auto()
     EXPAND = auto()

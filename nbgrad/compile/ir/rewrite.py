@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 from typing import TypeVar
 
 from nbgrad.compile.ir.dtype import Family
@@ -106,43 +107,42 @@ class Rewriter:
 
     def __call__(self, root: Node) -> Node:
         done, by_op, trace, wanted = self.done, self.rules.by_op, self.trace, self._wanted
-        if root in done:
-            return done[root]
-        stack = [root]
+        if root in done or not root.contents & wanted:
+            return done.setdefault(root, root)
+        stack, is_done, result_of = [root], done.__contains__, done.__getitem__
         waiting: dict[Node, tuple[Node, Rule]] = {}  # nodes whose replacement is still being rewritten
         while stack:
-            node = stack[-1]
+            node = stack.pop()
             if node in done:
-                stack.pop()
-            elif not node.contents & wanted:
-                done[stack.pop()] = node
+                continue
+            if not node.contents & wanted:
+                done[node] = node
             elif node in waiting:
-                replacement, _ = waiting[node]
-                if replacement not in done:
+                if waiting[node][0] not in done:
                     raise _loop_error(waiting, node)
                 done[node] = done[waiting.pop(node)[0]]
-            elif unfinished := [operand for operand in node.inputs if operand not in done]:
-                stack.extend(reversed(unfinished))
+            elif unfinished := [*filterfalse(is_done, node.inputs)]:
+                stack += node, *unfinished[::-1]
             else:
-                rebuilt = node.with_inputs(tuple([done[operand] for operand in node.inputs]))
+                inputs = tuple(map(result_of, node.inputs))
+                rebuilt = node if inputs == node.inputs else node.with_inputs(inputs)
                 if trace and rebuilt is not node:
                     trace.carry(node, rebuilt)
                 for rule in by_op.get(node.op, ()):
-                    result = rule(rebuilt)
-                    if result is not None and result is not rebuilt:
+                    if (result := rule(rebuilt)) is not None and result is not rebuilt:
                         break
                 else:
                     done[node] = rebuilt
                     continue
                 if trace:
                     self._record(rule, rebuilt, result)
-                if self.rules.once:
-                    done[node] = result
+                if self.rules.once or result in done:
+                    done[node] = result if self.rules.once else done[result]
                     continue
                 waiting[node] = (result, rule)
                 if len(waiting) > DEEPEST_REWRITE:
                     raise _loop_error(waiting, None)
-                stack.append(result)
+                stack += node, result
         return done[root]
 
     def _record(self, rule: Rule, old: Node, new: Node) -> None:
@@ -178,13 +178,15 @@ class Substitution:
 
     def __call__(self, root: Node) -> Node:
         done, axes, tidy = self.done, self.axes, self.tidy
+        if root in done:
+            return done[root]
         for node in walk([root], stop=lambda node: node in done or axes.isdisjoint(node.axes)):
             if node in done:
                 continue
             if axes.isdisjoint(node.axes):
                 done[node] = tidy.done[node] = node
                 continue
-            rebuilt = node.with_inputs(tuple([done[operand] for operand in node.inputs]))
+            rebuilt = node.with_inputs(tuple(map(done.__getitem__, node.inputs)))
             if tidy.trace:
                 tidy.trace.carry(node, rebuilt)
             result = done[node] = tidy(rebuilt) if node.op in tidy.rules.by_op else rebuilt

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from weakref import WeakValueDictionary
 
 from nbgrad.compile.ir.indices import canonical_index
 from nbgrad.compile.ir.node import Node, constant
@@ -13,44 +15,39 @@ from nbgrad.compile.ir.node import Node, constant
 ALIGNMENT = 64
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Symbolic:
-    """A size that is not constant. Its node is simplified, so sizes are equal when they are the same polynomial."""
+_interned: WeakValueDictionary[Node, Symbolic] = WeakValueDictionary()
 
+
+def _arithmetic(function: Callable[[Node, Node], Node]) -> Callable[[Symbolic, Size], Size]:
+    """Each layer of a network works out the same few sizes, and simplifying them is slow, so results are remembered."""
+    return lru_cache(maxsize=1024)(lambda size, other: size_of(function(size.node, index_of(other))))
+
+
+class Symbolic:
+    """A size that is not constant. It is simplified and interned, so sizes that are one polynomial are one object."""
+
+    __slots__ = ("__weakref__", "node")
     node: Node
+
+    def __new__(cls, node: Node) -> Symbolic:
+        size = object.__new__(cls)
+        size.node = node
+        return _interned.setdefault(node, size)
+
+    def __reduce__(self) -> tuple[type, tuple[Node]]:
+        return Symbolic, (self.node,)
 
     def __repr__(self) -> str:
         return repr(self.node)
 
-    def __add__(self, other: Size) -> Size:
-        return size_of(self.node + index_of(other))
-
-    def __sub__(self, other: Size) -> Size:
-        return size_of(self.node - index_of(other))
-
-    def __rsub__(self, other: int) -> Size:
-        return size_of(other - self.node)
-
-    def __mul__(self, other: Size) -> Size:
-        return size_of(self.node * index_of(other))
-
-    def __floordiv__(self, other: Size) -> Size:
-        return size_of(self.node // index_of(other))
-
-    def __rfloordiv__(self, other: int) -> Size:
-        return size_of(constant(other) // self.node)
-
-    def __mod__(self, other: Size) -> Size:
-        return size_of(self.node % index_of(other))
-
-    def __rmod__(self, other: int) -> Size:
-        return size_of(constant(other) % self.node)
-
     def __neg__(self) -> Size:
-        return size_of(-self.node)
+        return 0 - self
 
-    __radd__ = __add__
-    __rmul__ = __mul__
+    __add__ = __radd__ = _arithmetic(operator.add)
+    __mul__ = __rmul__ = _arithmetic(operator.mul)
+    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(lambda a, b: b - a)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv), _arithmetic(lambda a, b: b // a)
+    __mod__, __rmod__ = _arithmetic(operator.mod), _arithmetic(lambda a, b: b % a)
 
 
 Size = int | Symbolic
@@ -74,15 +71,12 @@ def largest(size: Size) -> int:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    total: Size = 1
-    for size in sizes:
-        total = total * size
-    return total
+    return math.prod(sizes)
 
 
 def capacity(shape: Iterable[Size]) -> int:
     """The most elements that a shape can hold."""
-    return math.prod(map(largest, shape))
+    return math.prod([size if isinstance(size, int) else largest(size) for size in shape])
 
 
 def ceiling_division(size: Size, divisor: int) -> Size:

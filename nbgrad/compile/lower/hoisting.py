@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 
 from nbgrad.compile.ir.kernel import Array, Mode
 from nbgrad.compile.ir.loops import Body, For, If, Let, Statement, Store, expressions_of, statements_in
-from nbgrad.compile.ir.node import Axis, Node, walk
+from nbgrad.compile.ir.node import Node, walk
 from nbgrad.compile.ir.op import Op
 
 
 @dataclass
 class _Scope:
-    axis: Axis | None  # None for the body of an `if`, or of the phase
-    is_closed: bool  # no value may leave it
+    loops: dict[Node, int]  # the depth of each loop around it, by its position
+    floor: int  # the depth of the nearest scope that no value may leave: an `if`, a task, or the phase
     last_write: dict[Array, int]  # by the number of the statement in this body that holds it
     at: int = 0
     statements: list[Statement] = field(default_factory=list)
@@ -35,7 +35,8 @@ def _hoist(body: Body, loop: For | None, scopes: list[_Scope], depths: dict[Node
         if isinstance(store, Store)
         for write in store.writes
     }
-    scope = _Scope(loop.axis if loop else None, loop is None or loop.mode is not Mode.SERIAL, last_write)
+    loops = (scopes[-1].loops if scopes else {}) | ({loop.axis.node: len(scopes)} if loop else {})
+    scope = _Scope(loops, scopes[-1].floor if loop and loop.mode is Mode.SERIAL else len(scopes), last_write)
     scopes = [*scopes, scope]
     for scope.at, statement in enumerate(body):
         _name_values(expressions_of(statement), scopes, depths)
@@ -58,15 +59,14 @@ def _hoist(body: Body, loop: For | None, scopes: list[_Scope], depths: dict[Node
 
 def _name_values(roots: tuple[Node, ...], scopes: list[_Scope], depths: dict[Node, int]) -> None:
     """Put a Let for each part of `roots` into the outermost scope where it keeps its value to the end."""
-    floor = max(depth for depth, scope in enumerate(scopes) if scope.is_closed)
-    loops = {scope.axis: depth for depth, scope in enumerate(scopes)}
+    floor, loops = scopes[-1].floor, scopes[-1].loops
     nowhere = len(scopes)  # for what must be evaluated with the statement itself
     found: dict[Node, int] = {}
     for node in walk(roots, stop=depths.__contains__):
         if node in depths or not node.inputs:
-            found[node] = depths.get(node, loops[node.argument(Axis)] if node.op is Op.RANGE else 0)
+            found[node] = depths.get(node, loops.get(node, 0))
             continue
-        depth = max(floor, *(found[operand] for operand in node.inputs))
+        depth = max(floor, *map(found.__getitem__, node.inputs))
         while (
             node.op is Op.READ
             and depth < nowhere

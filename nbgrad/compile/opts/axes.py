@@ -48,7 +48,7 @@ def replace_axes(stage: Stage, values: Mapping[Axis, Node], loops: Mapping[Axis,
 
 def replace_everywhere(kernel: Kernel, values: Mapping[Axis, Node], loops: Mapping[Axis, tuple[Loop, ...]]) -> Kernel:
     """`replace_axes` in the stage that owns them, and in those that are placed inside it."""
-    touched = [stage.within is not None or not values.keys().isdisjoint(stage.axes) for stage in kernel.stages]
+    touched = [not values.keys().isdisjoint(kernel.loops_around(stage.within) + stage.axes) for stage in kernel.stages]
     stages = (
         replace_axes(stage, values, loops) if touch else stage
         for stage, touch in zip(kernel.stages, touched, strict=True)

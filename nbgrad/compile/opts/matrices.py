@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbgrad.compile.ir.combiner import SUM
 from nbgrad.compile.ir.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
 from nbgrad.compile.ir.kernel import Array, Kernel, Loop, Memory, Mode, Stage
 from nbgrad.compile.ir.node import Node, constant
@@ -41,12 +40,12 @@ def tensorize(kernel: Kernel, row: str, column: str, term: str, depth: int | Non
 
 def operand_dtype(kernel: Kernel, stage: Stage) -> DType | None:
     """The narrowest dtype that holds both of a contraction's operands, if an instruction could take it."""
-    if not stage.fold or stage.fold.combiner is not SUM or (term := stage.terms[0]).op is not Op.MUL:
+    if not stage.factors or stage.factors[0].dtype is not FLOAT32:
         return None
-    for dtype in (FLOAT16, BFLOAT16) if term.dtype is FLOAT32 else ():
-        if all(_narrow(kernel, operand, dtype, {}) is not None for operand in term.inputs):
+    for dtype in (FLOAT16, BFLOAT16):
+        if all(_narrow(kernel, operand, dtype, {}) is not None for operand in stage.factors):
             return dtype
-    return FLOAT32 if term.dtype is FLOAT32 else None
+    return FLOAT32
 
 
 def _narrow(kernel: Kernel, value: Node, dtype: DType, arrays: Narrowed) -> Node | None:
@@ -73,7 +72,7 @@ def _with_narrow_operands(kernel: Kernel, contraction: Stage, dtype: DType) -> K
         assert narrowed is not None
         return narrowed
 
-    replacements = {operand: narrow(operand).cast(FLOAT32) for operand in contraction.terms[0].inputs}
+    replacements = {operand: narrow(operand).cast(FLOAT32) for operand in contraction.factors}
     stages = []
     for stage in kernel.stages:
         writes = (

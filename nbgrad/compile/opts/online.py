@@ -20,7 +20,7 @@ from nbgrad.compile.rules.algebra import simplify
 class Softmax(NamedTuple):
     """The stages before attention's last, with its own loads of two of them, and the score in its own axes."""
 
-    peak: Stage
+    maximum: Stage
     weights: Stage
     total: Stage
     weight_load: Node
@@ -31,7 +31,7 @@ class Softmax(NamedTuple):
 def rescale(kernel: Kernel, axis: str, amount: int) -> Kernel:
     """sum(k, exp(s[k] - max(s))·v[k])  →  the same for each block of k by its own maximum, rescaled as they are joined
 
-    The peak, the weights and their total then have an axis for the block, and so can be placed inside the loop k0.
+    The maximum, the weights and their total then have an axis for the block, and so can be placed inside the loop k0.
     """
     last, term = find_serial_loop(kernel, axis)
     if amount > max(term.limit, 1 << 12):
@@ -64,63 +64,49 @@ def rescale(kernel: Kernel, axis: str, amount: int) -> Kernel:
         return replace_axes(stage, values, loops), array.load(*write.position)
 
     score = in_blocks(softmax.score)
-    peaks, peak = per_block(softmax.peak.name, rows, score, MAXIMUM)
-    grown = (score - shift_for(peak)).apply(Op.EXP)
+    maxima, maximum = per_block(softmax.maximum.name, rows, score, MAXIMUM)
+    grown = (score - shift_for(maximum)).apply(Op.EXP)
     carry_origins(softmax.weights.writes[0].value, grown)
     weights, weight = per_block(softmax.weights.name, rows, grown, None)
     totals, total = per_block(softmax.total.name, rows, weight, SUM)
     product = in_blocks(Rewriter(NO_RULES, {softmax.weight_load: weight})(last.terms[0]))
     sums, weighed = per_block(f"{last.name}_weighed", list(parallel), product, SUM)
 
-    fold = Fold(RESCALED_SUM, (peak, total, weighed))
+    fold = Fold(RESCALED_SUM, (maximum, total, weighed))
     scale = Rewriter(NO_RULES, {fold.parts[0]: fold.parts[1]})(_seen_by(softmax.total_load, softmax.total, term)[1])
     finish = Rewriter(NO_RULES, {fold.parts[0]: fold.parts[2], softmax.total_load: scale})
     writes = tuple(write.map(finish) for write in last.writes)
     final = Stage(last.name, tuple(map(Loop, (*parallel, joined))), writes, fold, guards)
     others = tuple(stage for stage in kernel.stages if stage not in softmax[:3])
-    return replace(kernel, stages=others).with_stage(last, peaks, weights, totals, sums, final)
+    return replace(kernel, stages=others).with_stage(last, maxima, weights, totals, sums, final)
 
 
 def _softmax_before(kernel: Kernel, last: Stage, term: Axis) -> Softmax:
     if any(stage.within or any(loop.mode is not Mode.SERIAL for loop in stage.loops) for stage in kernel.stages):
         raise IllegalOpt("the loops have been reshaped already. Do this first.")
-    writers = {
-        array: stage for stage in kernel.stages for array in stage.arrays_written if array.memory is Memory.SCRATCH
-    }
+    refusal = IllegalOpt(f"{last.name} is not the sum over {term.name} that attention ends with.")
 
-    def readers(stage: Stage) -> set[str]:
-        return {other.name for other in kernel.stages if not other.arrays_read.isdisjoint(stage.arrays_written)}
+    def readers(stage: Stage) -> list[Stage]:
+        """The stages that read it, unless it is a result of the kernel, and so has to stay as it is."""
+        return kernel.readers_of(stage) if all(x.memory is Memory.SCRATCH for x in stage.arrays_written) else []
 
-    def reduces(stage: Stage, combiner: Combiner) -> bool:
-        extents = [axis.extent for axis in stage.axes_that_are(Role.REDUCING)]
-        return stage.fold is not None and stage.fold.combiner is combiner and extents == [term.extent]
+    def load_of(stage: Stage, among: tuple[Node, ...]) -> Node:
+        loads = [load for load in last.loads if load.arg in stage.arrays_written]
+        if len(loads) != 1 or loads[0] not in among:
+            raise refusal
+        return loads[0]
 
-    is_product = term.role is Role.REDUCING and reduces(last, SUM) and last.terms[0].op is Op.MUL
-    for weight in (x for x in last.terms[0].inputs if x.op is Op.LOAD and x.arg in writers) if is_product else ():
-        weights = writers[weight.argument(Array)]
-        grown = _seen_by(weight, weights, term)[1]
-        if grown.op is not Op.EXP or grown.inputs[0].op is not Op.SUB or grown.dtype is not last.terms[0].dtype:
+    for maximum in (stage for stage in kernel.stages if stage.fold and stage.fold.in_attention):
+        weights, *others = readers(maximum) or [last]
+        total, *rest = readers(weights) or [last]
+        if others or rest != [last] or readers(total) != [last] or term.role is not Role.REDUCING:
             continue
-        score, shift = grown.inputs[0].inputs
-        highest = next((load for load in loads_in((shift,)) if load.arg in writers), None)
-        if highest is None or not reduces(peak := writers[highest.argument(Array)], MAXIMUM):
-            continue
-        scores, stored = _seen_by(highest, peak, term)
-        is_shifted = peak.fold and Rewriter(NO_RULES, {highest: stored})(shift) is shift_for(peak.fold.parts[0])
-        if not is_shifted or scores != (score,) or readers(peak) != {weights.name}:
-            continue
-        for scale in (load for load in loads_in(last.results) if load.arg in writers):
-            total = writers[scale.argument(Array)]
-            replaced = {*peak.arrays_written, *weights.arrays_written, *total.arrays_written}
-            if (
-                reduces(total, SUM)
-                and _seen_by(scale, total, term)[0] == (weight,)
-                and (readers(weights), readers(total)) == ({total.name, last.name}, {last.name})
-                and {load for load in last.loads if load.arg in replaced} == {weight, scale}
-                and scale not in loads_in(last.terms)
-            ):
-                return Softmax(peak, weights, total, weight, scale, score)
-    raise IllegalOpt(f"{last.name} is not the sum over {term.name} that scaled_dot_product_attention ends with.")
+        weight, scale = load_of(weights, last.factors), load_of(total, tuple(loads_in(last.results)))
+        power = _seen_by(weight, weights, term)[1]
+        # A user's rule may have changed the arithmetic.
+        if power.op is Op.EXP and power.inputs[0].op is Op.SUB and _seen_by(scale, total, term)[0] == (weight,):
+            return Softmax(maximum, weights, total, weight, scale, power.inputs[0].inputs[0])
+    raise refusal
 
 
 def _seen_by(load: Node, stage: Stage, term: Axis) -> tuple[tuple[Node, ...], Node]:

@@ -7,11 +7,11 @@ from dataclasses import replace
 from nbgrad.compile.ir.kernel import Array, Kernel, Stage, loads_in
 from nbgrad.compile.ir.node import Node, Role
 from nbgrad.compile.opts.text import Opt
-from nbgrad.compile.recipes.contraction import Tiling, best_tiling, contraction, factors_of, parts_for
+from nbgrad.compile.recipes.contraction import Tiling, best_tiling, contraction, parts_for
 from nbgrad.compile.recipes.draft import Draft, points
 from nbgrad.compile.recipes.gpu.choose import gpu_recipe
 from nbgrad.compile.recipes.gpu.on_cores import on_cores
-from nbgrad.compile.recipes.nesting import nest, readers_of
+from nbgrad.compile.recipes.nesting import nest
 from nbgrad.compile.recipes.pointwise import pointwise
 from nbgrad.compile.recipes.reduction import best_reduction_axis, in_parts, reduction
 from nbgrad.compile.recipes.streaming import stream_outputs
@@ -47,11 +47,11 @@ def _optimise(draft: Draft, name: str, may_part: bool = True) -> None:
     if not stage.fold:
         return pointwise(draft, name)
     trial, lanes = replace(draft), lanes_for(stage, draft.target)
-    if factors_of(stage):
+    if stage.factors:
         merge_short_axes(trial, name, lanes)
     stage = trial.stage(name)
     # Scores are computed a block of rows at a time, so they have to be the operand that has the rows.
-    scores = next((operand for operand in factors_of(stage) if _comes_of_a_contraction(draft, operand)), None)
+    scores = next((operand for operand in stage.factors if _comes_of_a_contraction(draft, operand)), None)
     tiling = best_tiling(trial, name, scores) or best_tiling(trial, name)
     if tiling is None or tiling.cost > best_reduction_axis(stage, lanes)[1]:
         return reduction(draft, name, may_part)
@@ -75,7 +75,7 @@ def _producer(kernel: Kernel, operand: Node) -> Stage | None:
 def _with_producer_packed(draft: Draft, name: str, tiling: Tiling) -> Tiling:
     """Where a pointwise stage only feeds the packing of an operand, let the packing compute it."""
     producer = _producer(draft.kernel, tiling.vector_operand)
-    if producer is None or producer.fold or not tiling.packs or len(readers_of(draft.kernel, producer)) > 1:
+    if producer is None or producer.fold or not tiling.packs or len(draft.kernel.readers_of(producer)) > 1:
         return tiling
     used = tiling.vector_operand.axes
     if points(used) > points(producer.axes) or arithmetic_cost(producer.results) > 6:

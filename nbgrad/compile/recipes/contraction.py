@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from nbgrad.compile.ir.combiner import SUM
 from nbgrad.compile.ir.kernel import Array, Memory, Stage, loads_in
 from nbgrad.compile.ir.node import Axis, Node, Role
 from nbgrad.compile.ir.op import Op
@@ -55,11 +54,6 @@ class Tiling(NamedTuple):
     packs: bool
 
 
-def factors_of(stage: Stage) -> tuple[Node, ...]:
-    """The two operands, if the stage sums products."""
-    return stage.terms[0].inputs if stage.fold and stage.fold.combiner is SUM and stage.terms[0].op is Op.MUL else ()
-
-
 def best_tiling(draft: Draft, name: str, broadcast: Node | None = None) -> Tiling | None:
     """The cheapest tile for a stage, or the cheapest that has `broadcast` as its scalar operand."""
     stage = draft.stage(name)
@@ -68,7 +62,7 @@ def best_tiling(draft: Draft, name: str, broadcast: Node | None = None) -> Tilin
 
 @lru_cache(maxsize=64)
 def _cheapest(stage: Stage, target: Target, around: tuple[Axis, ...], broadcast: Node | None) -> Tiling | None:
-    operands, parallel = factors_of(stage), stage.axes_that_are(Role.PARALLEL)
+    operands, parallel = stage.factors, stage.axes_that_are(Role.PARALLEL)
     tilings = (
         tiling
         for scalar, vector in ((operands, operands[::-1]) if operands else ())
@@ -247,7 +241,7 @@ def _pack(draft: Draft, operand: Node, along: Axis, layout: list[Axis]) -> str:
     """Stage an operand, laid out by those of `layout` that it depends on."""
     array = next(load.argument(Array) for load in loads_in((operand,)) if along in load.axes)
     stage = draft.kernel.owner(layout[-1])
-    current = next(one for one in factors_of(stage) if layout[-1] in one.axes)
+    current = next(one for one in stage.factors if layout[-1] in one.axes)
     return draft.make_stage("stage", array.name, *(axis for axis in layout if axis in current.axes))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from nbgrad.compile.ir.kernel import Kernel, Memory, Mode, Stage
 from nbgrad.compile.ir.node import Axis
-from nbgrad.compile.recipes.contraction import best_tiling, factors_of
+from nbgrad.compile.recipes.contraction import best_tiling
 from nbgrad.compile.recipes.cores import WORTH_SHARING
 from nbgrad.compile.recipes.draft import Draft, points
 from nbgrad.compile.recipes.pointwise import best_vector_axis
@@ -18,10 +18,6 @@ from nbgrad.compile.recipes.strides import lanes_for
 _TOLERATED = 1.35
 
 
-def readers_of(kernel: Kernel, stage: Stage) -> list[Stage]:
-    return [one for one in kernel.stages if one is not stage and not one.arrays_read.isdisjoint(stage.arrays_written)]
-
-
 def nest(draft: Draft, name: str) -> None:
     stage = draft.stage(name)
     if stage.within is not None or stage.writes[0].array.memory is not Memory.SCRATCH:
@@ -29,7 +25,7 @@ def nest(draft: Draft, name: str) -> None:
     # A few values for each of a reader's rows lose their vectors, but that is little beside the rows themselves.
     allowed = (
         _TOLERATED * _cost(draft, name)
-        + sum(points(one.axes) for one in readers_of(draft.kernel, stage) if not factors_of(one)) / 64
+        + sum(points(one.axes) for one in draft.kernel.readers_of(stage) if not one.factors) / 64
     )
     best = None
     for axis in _candidates(draft.kernel, stage):
@@ -70,7 +66,7 @@ def _cost(draft: Draft, name: str) -> float:
 
 def _candidates(kernel: Kernel, stage: Stage) -> list[Axis]:
     """The plain loops that a stage's readers share, outermost first, up to one that would repeat its work."""
-    readers = readers_of(kernel, stage)
+    readers = kernel.readers_of(stage)
     chains = [(*kernel.loops_around(reader.within), *reader.axes) for reader in readers]
     loads = [load for reader in readers for load in reader.loads if load.arg in stage.arrays_written]
     modes = {loop.axis: loop.mode for one in kernel.stages for loop in one.loops}

@@ -6,6 +6,7 @@ Costs are in the time of one vector FMA, which is about two simple instructions.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 from nbgrad.compile.fusion.costs import own_cost
@@ -22,6 +23,7 @@ def address_of(access: Node) -> Node:
     return access.argument(Array).address(access.inputs)
 
 
+@lru_cache(maxsize=4096)
 def stride(access: Node, axis: Axis) -> int | None:
     """The distance between the elements that a load reads at neighbouring positions, if it is constant."""
     return linear_form(address_of(access)).stride(axis) if axis in access.axes else 0

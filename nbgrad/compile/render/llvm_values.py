@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import MutableMapping
+from functools import cache, lru_cache
 from itertools import count
 
 import numpy as np
@@ -36,6 +37,7 @@ _FLOAT_INTRINSICS = {
 _ON_THE_SIGN = {Op.NEG: ("xor", -(1 << 31)), Op.ABS: ("and", (1 << 31) - 1)}
 
 
+@cache
 def element_type(dtype: DType, in_memory: bool = False) -> str:
     """Narrow floats are held as their bits, and a bool takes a byte in memory."""
     if dtype is FLOAT32 or dtype is FLOAT64:
@@ -56,6 +58,7 @@ def _lanes(node: Node) -> int:
     return node.shape[0] if node.shape else 1  # type: ignore[return-value]
 
 
+@lru_cache(maxsize=1024)
 def _literal(node: Node) -> str:
     dtype, value = node.dtype, node.value
     if dtype is BOOL:
@@ -128,11 +131,13 @@ class Instructions:
     def evaluate(self, *roots: Node) -> MutableMapping[Node, str]:
         """Emit whatever these nodes still need, and give the names of them and their operands."""
         names: dict[Node, str] = {}
-        for node in walk(roots, stop=self.known.__contains__):
-            before = len(self.lines)
-            names[node] = self.known.get(node) or self.spell(node, names)
-            if len(self.lines) > before:
-                self.spelled[len(self.lines) - 1] = node
+        known, lines = self.known, self.lines
+        for node in walk(roots, stop=known.__contains__):
+            if (name := known.get(node)) is None:
+                before, name = len(lines), self.spell(node, names)
+                if len(lines) > before:
+                    self.spelled[len(lines) - 1] = node
+            names[node] = name
         return names
 
     def widened(self, node: Node, names: MutableMapping[Node, str], lanes: int, pins: bool = False) -> tuple[str, str]:

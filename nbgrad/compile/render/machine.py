@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from nbgrad.compile.target import Target
@@ -55,6 +55,7 @@ def _module(source: str, target: Target) -> Any:
     return module
 
 
+@lru_cache(maxsize=64)  # formulas that differ only in their shapes' rank often have the same source
 def object_code(source: str, target: Target) -> bytes:
     with llvm_lock, _module(source, target) as module:
         return bytes(target_machine(target).emit_object(module))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from nbgrad.compile.interpret.elementwise import apply_elementwise, leaf_value
-from nbgrad.compile.ir.dtype import BOOL, FLOAT32, FLOAT64, INDEX
+from nbgrad.compile.ir.dtype import BOOL, FLOAT32, FLOAT64, INDEX, Family
 from nbgrad.compile.ir.indices import indices
 from nbgrad.compile.ir.node import Node, constant
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
@@ -28,7 +28,7 @@ def _instead(node: Node, operand: Node) -> Node:
 def fold_constants(node: Node) -> Node | None:
     """f(c₁, c₂, …) → c"""
     for operand in node.inputs:
-        if operand.op is not Op.CONSTANT:
+        if operand.inputs or not operand.is_constant:
             return None
     if node.dtype is INDEX and node.op in (Op.ADD, Op.SUB, Op.MUL):
         return None  # `collect_terms` is quicker, and exact at any size
@@ -132,7 +132,7 @@ def keep_variable_scalar(node: Node) -> Node | None:
 #: Everything that makes a formula simpler.
 simplify = algebra + indices + _in_loops
 
-contraction = Rules()
+contraction = Rules(families=[Family.FLOAT])
 
 
 @contraction.rule(Op.ADD)

@@ -10,7 +10,7 @@ from functools import wraps
 
 from nbgrad.compile.ir.combiner import ARGMAX, ARGMIN
 from nbgrad.compile.ir.dtype import INDEX, INT32
-from nbgrad.compile.ir.graph import Reduction, Strided, Window
+from nbgrad.compile.ir.graph import AttentionMaximum, Reduction, Strided, Window
 from nbgrad.compile.ir.indices import clamp
 from nbgrad.compile.ir.kernel import Array
 from nbgrad.compile.ir.log import current_trace
@@ -210,7 +210,7 @@ def element_of_reduce(tensor: Node, index: Index) -> Node:
         trace.origins[values[0]] = trace.origins.get(values[0], frozenset()) | trace.origins[tensor]
     if combiner in (ARGMAX, ARGMIN):
         values += (positions[0].cast(INT32),)
-    fold = Node(Op.FOLD, tensor.dtype, values, Folding(combiner, tuple(axes)))
+    fold = Node(Op.FOLD, tensor.dtype, values, Folding(combiner, tuple(axes), type(tensor.arg) is AttentionMaximum))
     return Node(Op.PART, tensor.dtype, (fold,), len(values) - 1)
 
 

@@ -16,11 +16,12 @@ from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter, Rules
 
 shuffles = Rules()
+_IOTAS = sum(Op.IOTA.bits)
 
 
 def _lane_stride(read: Node) -> int | None:
     """The distance between the elements of an unmasked gather, if it is constant."""
-    if read.op is not Op.READ or len(read.inputs) != 3 or read.inputs[1] is not TRUE:
+    if len(read.inputs) != 3 or read.op is not Op.READ or read.inputs[1] is not TRUE:
         return None
     terms = linear_form(read.inputs[2]).terms
     return next(iter(terms.values())) if [term.op for term in terms] == [Op.IOTA] else None
@@ -93,7 +94,8 @@ def transpose_tiles(body: Body) -> Body:
 def _transposed_columns(stores: Body) -> dict[Node, Node]:
     written = {write.array for store in stores if isinstance(store, Store) for write in store.writes}
     families: dict[tuple[Array, Node, Node], dict[int, Node]] = defaultdict(dict)
-    for read in walk(node for store in stores for node in expressions_of(store)):
+    expressions = [node for store in stores for node in expressions_of(store)]
+    for read in walk(expressions, stop=lambda node: not node.contents & _IOTAS):
         if _lane_stride(read) and read.arg not in written and _lanes(read) in (4, 8, 16):
             first = linear_form(read.inputs[0])
             families[read.argument(Array), LinearForm(first.terms).node, read.inputs[2]][first.offset] = read

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from difflib import get_close_matches
 
 from nbgrad.compile.rules.algebra import contraction, simplify
+from nbgrad.compile.rules.composites import attention_rules
 from nbgrad.compile.rules.shuffles import shuffles
 from nbgrad.compile.rules.tensors import tensors
 
 #: Among the rules that only simplify, those that remove something which later passes cannot handle.
 _NEEDED = frozenset(
     {
+        "expand_composite",
         "nothing_to_compute",
         "write_nothing",
         "pad_nothing",
@@ -33,7 +36,7 @@ def optional_rules() -> dict[str, str]:
     >>> optional_rules()["fuse_multiply_add"]
     'a·b + c → fma(a, b, c)'
     """
-    equations = (tensors + simplify + contraction + shuffles).equations
+    equations = (attention_rules(Counter()) + tensors + simplify + contraction + shuffles).equations
     return {name: equations[name] for name in sorted(equations.keys() - _NEEDED)}
 
 

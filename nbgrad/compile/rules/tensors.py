@@ -9,8 +9,10 @@ from nbgrad.compile.ir.op import ELEMENTWISE, GRAPH_ONLY, Op
 from nbgrad.compile.ir.rewrite import Rules
 from nbgrad.compile.ir.size import Size
 from nbgrad.compile.rules.algebra import algebra
+from nbgrad.compile.rules.composites import composites
 
 _movement = Rules()
+_SCALARS = (Op.CONSTANT, Op.VARIABLE)
 
 
 def reshaped(node: Node, like: Node) -> Node:
@@ -27,9 +29,7 @@ def nothing_to_compute(node: Node) -> Node | None:
 def move_constant(node: Node) -> Node | None:
     """move(c) → c, at the new shape"""
     source = node.inputs[0]
-    return (
-        Node(source.op, source.dtype, (), source.arg, node.shape) if source.op in (Op.CONSTANT, Op.VARIABLE) else None
-    )
+    return Node(source.op, source.dtype, (), source.arg, node.shape) if source.op in _SCALARS else None
 
 
 @_movement.rule(Op.RESHAPE)
@@ -157,4 +157,4 @@ def long_concatenations(most_parts: int) -> Rules:
     return rules
 
 
-tensors = _movement + algebra
+tensors = _movement + composites + algebra

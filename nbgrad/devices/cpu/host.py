@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import psutil
+
 from nbgrad.compile.render.machine import binding
 from nbgrad.compile.target import CPU_TARGETS, Target
 
@@ -30,7 +32,7 @@ def usable_cores() -> int:
 
 
 def usable_bytes() -> int:
-    return int(min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), _container_limit("memory.max")))
+    return int(min(psutil.virtual_memory().total, _container_limit("memory.max")))
 
 
 def _cache_bytes(level: int, default: int) -> int:

@@ -7,12 +7,15 @@ no realisation has cut the way.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from itertools import compress
 from weakref import ref
 
 from nbgrad.compile.ir.node import in_order
 from nbgrad.compile.ir.op import Op
 from nbgrad.runtime.origin import Origin
-from nbgrad.tensor.autograd.vjp import Forward, derivative
+from nbgrad.tensor.autograd.vjp import Forward, Gradients, derivative
+from nbgrad.tensor.composite import definitions
 from nbgrad.tensor.history import History
 from nbgrad.tensor.lineage import may_depend
 from nbgrad.tensor.mode import mode, setting
@@ -36,7 +39,7 @@ def _sweep(
         if not wanted.isdisjoint(_differentiable_inputs(vertex)):
             wanted.add(vertex)
     gradients = {order[-1]: seed}
-    caller = users_origin()[:3]
+    caller = (mode.origin or users_origin())[:3]
     with setting(origin=None):
         for vertex in reversed(order):
             if vertex not in gradients or wanted.isdisjoint(_differentiable_inputs(vertex)):
@@ -47,10 +50,29 @@ def _sweep(
             inputs = _differentiable_inputs(vertex)
             needs = [operand in wanted for operand in inputs]
             forward = Forward(vertex.op, vertex.arg, recall(vertex), [recall(operand) for operand in inputs], needs)
-            for operand, needed, part in zip(inputs, needs, derivative(forward, gradient), strict=True):
+            for operand, needed, part in zip(inputs, needs, _derivative(forward, gradient), strict=True):
                 if needed and part is not None:
                     gradients[operand] = gradients[operand] + part if operand in gradients else part
     return {target: gradients[target] for target in targets if target in gradients}
+
+
+def _derivative(forward: Forward, gradient: Tensor) -> Gradients:
+    if forward.op is not Op.COMPOSITE:
+        return derivative(forward, gradient)
+    (function, rule), parameters = definitions[forward.arg.name], dict(forward.arg.parameters)
+    if rule is not None:
+        return derivative(forward._replace(op=Mark.CUSTOM, arg=partial(rule, **parameters)), gradient)
+    # Its primitives are recorded now. They are the expansion's own, so a graph that holds both computes them once.
+    assert mode.origin is not None
+    with setting(origin=mode.origin[-1][:-1]):
+        copies = [operand.clone() for operand in forward.operands]
+        result = function(*copies, **parameters)
+    operands, root = list(map(value_in, copies)), value_in(result)
+    roots: list[Vertex] = [root]
+    order = in_order(roots, lambda value: () if value in operands else _differentiable_inputs(value))
+    targets = dict.fromkeys(compress(operands, forward.needs))
+    found = _sweep(order, gradient, targets, lambda value: forward.result if value is root else with_history(value))
+    return list(map(found.get, operands))
 
 
 def _differentiable_inputs(vertex: Vertex) -> Sequence[Vertex]:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from nbgrad.compile.ir.dtype import BOOL
 from nbgrad.tensor.arguments import aliases
+from nbgrad.tensor.composite import composite
 from nbgrad.tensor.primitives import with_gradient
 from nbgrad.tensor.promotion import narrowed, widened
 from nbgrad.tensor.tensor import Tensor, family
@@ -27,18 +28,24 @@ def _with_slope(tensor: Tensor, curve: Curve, slope: Curve) -> Tensor:
     return narrowed(with_gradient(curve(x), (x,), lambda g, y, x: (g * slope(x),)), tensor)
 
 
+def _gate(x: Tensor, linear: float, cubic: float) -> Tensor:
+    return (x * (linear + cubic * (x * x)) if cubic else x if linear == 1 else x * linear).sigmoid()
+
+
+def _gated_gradient(g: Tensor, _: Tensor, x: Tensor, *, linear: float, cubic: float) -> tuple[Tensor]:
+    share = _gate(x, linear, cubic)
+    bump = x * (share * (1 - share))  # 0 far out, so multiplying it by x twice cannot overflow as x² would
+    return (g * (share + bump * linear + bump * x * x * (3 * cubic) if cubic else share + bump * linear),)
+
+
+@composite("swish", _gated_gradient)
+def _swish(x: Tensor, *, linear: float, cubic: float) -> Tensor:
+    return x * _gate(x, linear, cubic)
+
+
 def _gated(tensor: Tensor, linear: float, cubic: float = 0.0) -> Tensor:
     """x·sigmoid(linear·x + cubic·x³)"""
-
-    def gate(x: Tensor) -> Tensor:
-        return (x * (linear + cubic * (x * x)) if cubic else x if linear == 1 else x * linear).sigmoid()
-
-    def slope(x: Tensor) -> Tensor:
-        share = gate(x)
-        bump = x * (share * (1 - share))  # 0 far out, so multiplying it by x twice cannot overflow as x² would
-        return share + bump * linear + bump * x * x * (3 * cubic) if cubic else share + bump * linear
-
-    return _with_slope(tensor, lambda x: x * gate(x), slope)
+    return narrowed(_swish(widened(tensor), linear=linear, cubic=cubic), tensor)
 
 
 def _exponential_unit(tensor: Tensor, alpha: float, scale: float = 1.0, width: float = 1.0) -> Tensor:

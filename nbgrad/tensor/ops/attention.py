@@ -7,14 +7,17 @@ import math
 
 from nbgrad.compile.ir.combiner import MAXIMUM
 from nbgrad.compile.ir.dtype import BOOL
+from nbgrad.compile.ir.graph import AttentionMaximum
 from nbgrad.tensor import primitives
+from nbgrad.tensor.composite import composite
 from nbgrad.tensor.dtypes import accumulator, floating
 from nbgrad.tensor.ops.contraction import contraction_dtypes
+from nbgrad.tensor.promotion import to_tensor
 from nbgrad.tensor.tensor import Tensor, family
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float
+    query: Tensor, key: Tensor, value: Tensor, scale: Tensor, mask: Tensor | None, causal: bool, dropout: float
 ) -> Tensor:
     scores = query @ key.transpose(-1, -2) * scale
     if causal:
@@ -23,10 +26,33 @@ def _attend(
     if mask is not None:
         scores = mask.where(scores, -math.inf) if mask.dtype is BOOL else scores + mask.cast(scores.dtype)
     # Any shift gives the same result, so it has no gradient. A row that is all -inf has no weights, and gives 0.
-    peak = primitives.reduce(MAXIMUM, scores.detach(), (scores.ndim - 1,)).unsqueeze(-1)
-    weights = (scores - (peak == -math.inf).where(0, peak)).exp()
+    maximum = primitives.reduce(MAXIMUM, scores.detach(), (scores.ndim - 1,), AttentionMaximum).unsqueeze(-1)
+    weights = (scores - (maximum == -math.inf).where(0, maximum)).exp()
     total = weights.sum(-1, keepdim=True)
     return ((weights.dropout(dropout) if dropout else weights) @ value) * (1 / (total == 0).where(1, total))
+
+
+def _attend_in_groups(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: Tensor,
+    mask: Tensor | None = None,
+    *,
+    causal: bool,
+    groups: int | None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """With `groups`, each group of the queries' heads shares a head of keys and values."""
+    if groups is None:
+        return _attend(query, key, value, scale, mask, causal, dropout)
+    if mask is not None and mask.ndim > 2:
+        mask = mask.unflatten(-3, (1, 1) if mask.shape[-3] == 1 else (groups, -1))
+    query, key, value = query.unflatten(-3, (groups, -1)), _with_heads(key, groups), _with_heads(value, groups)
+    return _attend(query, key, value, scale, mask, causal, dropout).flatten(-4, -3)
+
+
+_attention = composite("attention")(_attend_in_groups)
 
 
 def _with_heads(x: Tensor, heads: int) -> Tensor:
@@ -67,25 +93,25 @@ class Attention:
         [[2.0], [3.0]]
         """
         result = floating(contraction_dtypes((self, key, value))[1])
-        shapes = f"queries {self.shape}, keys {key.shape} and values {value.shape}"
-        if min(self.ndim, key.ndim, value.ndim) < 2 + enable_gqa:
-            raise (IndexError if enable_gqa else RuntimeError)(f"{shapes} need {2 + enable_gqa} axes or more each")
-        if self.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
-            raise RuntimeError(f"{shapes} do not match: keys need the queries' features and the values' length")
-        if scale is None:
-            scale = 1 / math.sqrt(self.shape[-1] or 1)
-        if attn_mask is not None:
-            key_batch = (*key.shape[:-3], 1) if enable_gqa else key.shape[:-2]
-            batch = primitives.broadcast_shape(self.shape[:-2], key_batch)
-            _check_mask(attn_mask, (*batch, self.shape[-2], key.shape[-2]), is_causal)
-        query, key, value = (x.cast(accumulator(result)) for x in (self, key, value))
-        if not enable_gqa:
-            return _attend(query, key, value, attn_mask, is_causal, scale, dropout_p).cast(result)
+        queries, keys, values = self.shape, key.shape, value.shape
 
-        groups = math.lcm(key.shape[-3], value.shape[-3])
-        if not groups or query.shape[-3] % groups:
-            raise RuntimeError(f"{shapes} do not match: key and value heads must divide the queries' heads")
-        if attn_mask is not None and attn_mask.ndim > 2:
-            attn_mask = attn_mask.unflatten(-3, (1, 1) if attn_mask.shape[-3] == 1 else (groups, -1))
-        query, key, value = query.unflatten(-3, (groups, -1)), _with_heads(key, groups), _with_heads(value, groups)
-        return _attend(query, key, value, attn_mask, is_causal, scale, dropout_p).flatten(-4, -3).cast(result)
+        def refusal(problem: str) -> str:
+            return f"queries {queries}, keys {keys} and values {values} {problem}"
+
+        if min(len(queries), len(keys), len(values)) < 2 + enable_gqa:
+            raise (IndexError if enable_gqa else RuntimeError)(refusal(f"need {2 + enable_gqa} axes or more each"))
+        if queries[-1] != keys[-1] or keys[-2] != values[-2]:
+            raise RuntimeError(refusal("do not match: keys need the queries' features and the values' length"))
+        groups = math.lcm(keys[-3], values[-3]) if enable_gqa else None
+        if groups is not None and (not groups or queries[-3] % groups):
+            raise RuntimeError(refusal("do not match: key and value heads must divide the queries' heads"))
+        wide = accumulator(result)
+        scale = 1 / math.sqrt(queries[-1] or 1) if scale is None else scale
+        operands = [self.cast(wide), key.cast(wide), value.cast(wide), to_tensor(scale, self, wide)]
+        if attn_mask is not None:
+            batch = primitives.broadcast_shape(queries[:-2], (*keys[:-3], 1) if enable_gqa else keys[:-2])
+            _check_mask(attn_mask, (*batch, queries[-2], keys[-2]), is_causal)
+            operands.append(attn_mask)
+        if dropout_p and (Tensor.training or not 0 < dropout_p <= 1):  # a composite cannot draw random numbers
+            return _attend_in_groups(*operands, causal=is_causal, groups=groups, dropout=dropout_p).cast(result)
+        return _attention(*operands, causal=bool(is_causal), groups=groups).cast(result)

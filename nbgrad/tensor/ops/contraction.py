@@ -7,11 +7,14 @@ from collections.abc import Hashable, Sequence
 
 from nbgrad.compile.ir.combiner import SUM
 from nbgrad.compile.ir.dtype import DType
+from nbgrad.compile.ir.graph import Contraction, Reduction
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import Size
 from nbgrad.tensor import primitives
+from nbgrad.tensor.composite import composite
 from nbgrad.tensor.dtypes import DTypeLike, accumulator, promote, to_dtype
 from nbgrad.tensor.tensor import Tensor, value_in
+from nbgrad.tensor.value import Mark
 
 #: A name for each axis of a tensor. Axes with the same name have the same size, and run together.
 Labels = Sequence[Hashable]
@@ -43,28 +46,37 @@ def sum_of_products(a: Tensor, left: Labels, b: Tensor, right: Labels, result: L
     sizes: dict[Hashable, Size] = dict(zip((*left, *right), value_in(a).shape + value_in(b).shape, strict=True))
     order = [*result, *[label for label in sizes if label not in result]]
     products = primitives.elementwise(Op.MUL, a.dtype, arrange(a, left, order), arrange(b, right, order))
-    return primitives.reduce(SUM, products, range(len(result), len(order)))
+    are_reused = all(any(sizes[label] != 1 for label in order if label not in own) for own in (left, right))
+    return primitives.reduce(SUM, products, range(len(result), len(order)), Contraction if are_reused else Reduction)
 
 
-def _as_stored(x: Tensor, labels: Labels) -> Labels:
+def _as_stored(x: Tensor, labels: str) -> str:
     """x's labels from before it was transposed. A gradient made in that order lies in memory as its weight does."""
     value = value_in(x)
-    if value.op is Op.CAST:
+    while value.op is Op.CAST or value.op is Mark.COPY:
         value = value.inputs[0]
-    return [labels[value.arg.index(axis)] for axis in range(len(labels))] if value.op is Op.PERMUTE else labels
+    return "".join(labels[value.arg.index(axis)] for axis in range(len(labels))) if value.op is Op.PERMUTE else labels
+
+
+def _matmul_gradient(
+    gradient: Tensor, _: Tensor, a: Tensor, b: Tensor, *, left: str, right: str, result: str
+) -> tuple[Tensor, Tensor]:
+    """Two more matmuls. Those of the primitives would share one expanded tensor as large as all the products."""
+    of_a, of_b = _as_stored(a, left), _as_stored(b, right)
+    return (
+        arrange(matmul(gradient, b, left=result, right=right, result=of_a), of_a, left),
+        arrange(matmul(a, gradient, left=left, right=result, result=of_b), of_b, right),
+    )
+
+
+@composite("matmul", _matmul_gradient)
+def matmul(a: Tensor, b: Tensor, *, left: str, right: str, result: str) -> Tensor:
+    """`sum_of_products` with a letter for each label, which is in at least two of the three lists."""
+    return sum_of_products(a, left, b, right, result)
 
 
 def contract(a: Tensor, left: Labels, b: Tensor, right: Labels, result: Labels) -> Tensor:
-    """`sum_of_products`, whose gradients are two more of them. Each label is in at least two of the three lists.
-
-    Without the rule, both gradients would share one expanded tensor as large as all the products together.
-    """
-
-    def rule(gradient: Tensor, _: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        of_a, of_b = _as_stored(a, left), _as_stored(b, right)
-        return (
-            arrange(contract(gradient, result, b, right, of_a), of_a, left),
-            arrange(contract(a, left, gradient, result, of_b), of_b, right),
-        )
-
-    return primitives.with_gradient(sum_of_products(a, left, b, right, result), (a, b), rule)
+    """`matmul`, with labels of any kind."""
+    letters = {label: chr(ord("i") + number) for number, label in enumerate(dict.fromkeys([*left, *right]))}
+    left, right, result = ("".join(map(letters.__getitem__, labels)) for labels in (left, right, result))
+    return matmul(a, b, left=left, right=right, result=result)

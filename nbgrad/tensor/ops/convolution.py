@@ -12,10 +12,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from nbgrad.compile.ir.size import Shape
 from nbgrad.tensor import primitives
+from nbgrad.tensor.composite import composite
 from nbgrad.tensor.dtypes import DTypeLike
 from nbgrad.tensor.ops.contraction import contraction_dtypes, sum_of_products
 from nbgrad.tensor.ops.windows import PerAxis, Slide, WindowPadding, per_axis, slides_of, windows
+from nbgrad.tensor.symbolic import from_size, to_shape
 from nbgrad.tensor.tensor import Tensor, family
 
 # Below, an image is [n, group, c, *lengths], a weight [group, f, c, *taps] and an output [n, group, f, *counts].
@@ -26,23 +29,31 @@ def _labels(name: str, slides: Sequence[object]) -> list[str]:
 
 
 def _convolve(image: Tensor, weight: Tensor, slides: Sequence[Slide], counts: Sequence[int]) -> Tensor:
-    def rule(gradient: Tensor, _: Tensor, image: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        return _transpose(gradient, weight, slides, image.shape[3:]), _weight_gradient(image, gradient, slides)
-
-    o, k = _labels("o", slides), _labels("k", slides)
-    output = sum_of_products(windows(image, slides, counts), [*"ngc", *o, *k], weight, [*"gfc", *k], [*"ngf", *o])
-    return primitives.with_gradient(output, (image, weight), rule)
+    return _convolution(image, weight, slides=tuple(slides), sizes=to_shape(counts))
 
 
-def _weight_gradient(image: Tensor, output: Tensor, slides: Sequence[Slide]) -> Tensor:
-    def rule(gradient: Tensor, _: Tensor, image: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
-        lengths, counts = image.shape[3:], output.shape[3:]
-        return _transpose(output, gradient, slides, lengths), _convolve(image, gradient, slides, counts)
+def _convolution_gradient(
+    gradient: Tensor, _: Tensor, image: Tensor, weight: Tensor, *, slides: tuple[Slide, ...], sizes: Shape
+) -> tuple[Tensor, Tensor]:
+    return _transpose(gradient, weight, slides, image.shape[3:]), _weight_gradient(image, gradient, slides=slides)
 
-    o, k = _labels("o", slides), _labels("k", slides)
-    patches = windows(image, slides, output.shape[3:])
-    weight = sum_of_products(output, [*"ngf", *o], patches, [*"ngc", *o, *k], [*"gfc", *k])
-    return primitives.with_gradient(weight, (image, output), rule)
+
+@composite("conv", _convolution_gradient)
+def _convolution(image: Tensor, weight: Tensor, *, slides: tuple[Slide, ...], sizes: Shape) -> Tensor:
+    o, k, patches = _labels("o", slides), _labels("k", slides), windows(image, slides, [*map(from_size, sizes)])
+    return sum_of_products(patches, [*"ngc", *o, *k], weight, [*"gfc", *k], [*"ngf", *o])
+
+
+def _second_gradient(
+    gradient: Tensor, _: Tensor, image: Tensor, output: Tensor, *, slides: tuple[Slide, ...]
+) -> tuple[Tensor, Tensor]:
+    return _transpose(output, gradient, slides, image.shape[3:]), _convolve(image, gradient, slides, output.shape[3:])
+
+
+@composite("conv_weight_gradient", _second_gradient)
+def _weight_gradient(image: Tensor, output: Tensor, *, slides: tuple[Slide, ...]) -> Tensor:
+    o, k, patches = _labels("o", slides), _labels("k", slides), windows(image, slides, output.shape[3:])
+    return sum_of_products(output, [*"ngf", *o], patches, [*"ngc", *o, *k], [*"gfc", *k])
 
 
 @dataclass(frozen=True)
@@ -102,13 +113,22 @@ def _interleave(
 
 
 def _transpose(output: Tensor, weight: Tensor, slides: Sequence[Slide], lengths: Sequence[int]) -> Tensor:
-    def rule(gradient: Tensor, _: Tensor, output: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        return _convolve(gradient, weight, slides, output.shape[3:]), _weight_gradient(gradient, output, slides)
+    return _transposed(output, weight, slides=tuple(slides), sizes=to_shape(lengths))
 
+
+def _transposed_gradient(
+    gradient: Tensor, _: Tensor, output: Tensor, weight: Tensor, *, slides: tuple[Slide, ...], sizes: Shape
+) -> tuple[Tensor, Tensor]:
+    return _convolve(gradient, weight, slides, output.shape[3:]), _weight_gradient(gradient, output, slides=slides)
+
+
+@composite("conv_transpose", _transposed_gradient)
+def _transposed(output: Tensor, weight: Tensor, *, slides: tuple[Slide, ...], sizes: Shape) -> Tensor:
+    lengths = [*map(from_size, sizes)]
     counts = [(length + slide.stride - 1) // slide.stride for length, slide in zip(lengths, slides, strict=True)]
     whole = _interleave(output, weight, slides, counts)
     whole = whole.reshape(*whole.shape[:3], *[n * slide.stride for n, slide in zip(counts, slides, strict=True)])
-    return primitives.with_gradient(whole.shrink_to(None, None, None, *lengths), (output, weight), rule)
+    return whole.shrink_to(None, None, None, *lengths)
 
 
 def _grouped(x: Tensor, weight: Tensor, groups: int, transposed: bool) -> tuple[Tensor, Tensor]:

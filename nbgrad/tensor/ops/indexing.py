@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,7 @@ from nbgrad.tensor.tensor import Tensor, family
 
 
 def is_basic(item: object) -> bool:
-    return (
-        item is None or item is ... or (isinstance(item, slice | int | Bound | np.integer) and type(item) is not bool)
-    )
+    return item is None or item is ... or (isinstance(item, (slice, int, Bound, np.integer)) and type(item) is not bool)
 
 
 class Indexer:
@@ -39,6 +38,8 @@ def _first_traced(items: Sequence[Any]) -> Indexer | None:
 
 def _span(item: slice, size: int) -> tuple[int, int, int]:
     """A slice's first position, its step and its length. This is `slice.indices`, for sizes that may be symbolic."""
+    if item.start is item.stop is item.step is None:
+        return 0, 1, size
     step = 1 if item.step is None else operator.index(item.step)
     if step == 0:
         raise ValueError("a slice's step cannot be zero")
@@ -52,7 +53,7 @@ def _span(item: slice, size: int) -> tuple[int, int, int]:
 
     start, stop = clamp(item.start, low if step > 0 else high), clamp(item.stop, high if step > 0 else low)
     distance = stop - start if step > 0 else start - stop
-    return start, step, max((distance + abs(step) - 1) // abs(step), 0)
+    return start, step, max(distance if step == 1 else (distance + abs(step) - 1) // abs(step), 0)
 
 
 def without_ellipsis(items: Sequence[Any], used: int, shape: tuple[int, ...]) -> Sequence[Any]:
@@ -72,7 +73,7 @@ def basic_view(x: Tensor, items: Sequence[Any]) -> Tensor:
     shape = x.shape
     spans: list[tuple[int, int, int]] = []
     result: list[int] = []
-    for item in without_ellipsis(items, sum(item is not None for item in items), shape):
+    for item in without_ellipsis(items, len([item for item in items if item is not None]), shape):
         if item is None:
             result.append(1)
             continue
@@ -87,7 +88,7 @@ def basic_view(x: Tensor, items: Sequence[Any]) -> Tensor:
             spans.append((position + size if position < 0 else position, 1, 1))
     starts, steps, counts = zip(*spans, strict=True) if spans else ((), (), ())
     view = primitives.strided(x, starts, steps, counts)
-    return view if all(isinstance(item, slice) or item is ... for item in items) else primitives.reshape(view, result)
+    return view if {slice, EllipsisType}.issuperset(map(type, items)) else primitives.reshape(view, result)
 
 
 def on_axis(x: Tensor, axis: int, item: slice) -> Tensor:

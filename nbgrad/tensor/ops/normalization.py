@@ -10,11 +10,12 @@ import math
 
 from nbgrad.compile.ir.combiner import MAXIMUM
 from nbgrad.tensor.arguments import Axes, to_axes
+from nbgrad.tensor.composite import composite
 from nbgrad.tensor.dtypes import DTypeLike, accumulator, floating, to_dtype
 from nbgrad.tensor.ops.reductions import reduce
 from nbgrad.tensor.ops.statistics import root
 from nbgrad.tensor.primitives import with_gradient
-from nbgrad.tensor.promotion import narrowed, result_type, widened
+from nbgrad.tensor.promotion import narrowed, result_type, to_tensor, widened
 from nbgrad.tensor.tensor import Tensor, family
 
 
@@ -44,6 +45,29 @@ def _power_of_magnitude(x: Tensor, p: float) -> Tensor:
     return is_zero.where(0 if p > 0 else math.inf, is_zero.where(1, x.abs()) ** p)
 
 
+@composite("softmax", lambda g, y, x, axes: (y * (g - (g * y).sum(axes, True)),))
+def _softmax(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    powers = (x - reduce(MAXIMUM, x, axes, True)).exp()
+    return powers * (1 / powers.sum(axes, keepdim=True))
+
+
+@composite("layer_norm")
+def _layer_norm(x: Tensor, eps: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    centred = x - x.mean(axes, keepdim=True)
+    scale = ((centred * centred).mean(axes, keepdim=True) + eps).rsqrt()
+
+    def gradient(g: Tensor, y: Tensor, x: Tensor, scale: Tensor) -> tuple[Tensor, None]:
+        return scale * (g - g.mean(axes, keepdim=True) - y * (g * y).mean(axes, keepdim=True)), None
+
+    return with_gradient(centred * scale, (x, scale), gradient)
+
+
+@composite("rms_norm")
+def rms_norm(x: Tensor, eps: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    """x, divided by the root of its mean square along some axes."""
+    return x * ((x * x).mean(axes, keepdim=True) + eps).rsqrt()
+
+
 @family
 class Normalization:
     def softmax(self: Tensor, axis: Axes = -1, dtype: DTypeLike | None = None) -> Tensor:
@@ -52,11 +76,8 @@ class Normalization:
         >>> Tensor([1000.0, -math.inf, 1000.0]).softmax().tolist()
         [0.5, 0.0, 0.5]
         """
-        given, axes = _as_asked(self, dtype), to_axes(axis, self.ndim)
-        x = widened(given)
-        powers = (x - reduce(MAXIMUM, x, axes, True)).exp()
-        shares = powers * (1 / powers.sum(axes, keepdim=True))
-        return narrowed(with_gradient(shares, (x,), lambda g, y, x: (y * (g - (g * y).sum(axes, True)),)), given)
+        given = _as_asked(self, dtype)
+        return narrowed(_softmax(widened(given), axes=to_axes(axis, self.ndim)), given)
 
     def softmin(self: Tensor, axis: Axes = -1, dtype: DTypeLike | None = None) -> Tensor:
         """The softmax of -x.
@@ -86,9 +107,9 @@ class Normalization:
         1000.0
         """
         x, axes = widened(self), to_axes(axis, self.ndim)
-        peak = reduce(MAXIMUM, x, axes, True)
-        peak = peak.isinf().where(0, peak)
-        total = (x - peak).exp().sum(axes, keepdim=True).log() + peak
+        maximum = reduce(MAXIMUM, x, axes, True)
+        maximum = maximum.isinf().where(0, maximum)
+        total = (x - maximum).exp().sum(axes, keepdim=True).log() + maximum
         total = with_gradient(total, (x,), lambda g, y, x: (g * (x - y).exp(),))
         return narrowed(total if keepdim else total.squeeze(axes), self)
 
@@ -98,14 +119,8 @@ class Normalization:
         >>> Tensor([[1.0, 3.0], [0.0, 8.0]]).layernorm(eps=0).tolist()
         [[-1.0, 1.0], [-1.0, 1.0]]
         """
-        x, axes = widened(self), to_axes(axis, self.ndim)
-        centred = x - x.mean(axes, keepdim=True)
-        scale = ((centred * centred).mean(axes, keepdim=True) + eps).rsqrt()
-
-        def gradient(g: Tensor, y: Tensor, x: Tensor, scale: Tensor) -> tuple[Tensor, None]:
-            return scale * (g - g.mean(axes, keepdim=True) - y * (g * y).mean(axes, keepdim=True)), None
-
-        return narrowed(with_gradient(centred * scale, (x, scale), gradient), self)
+        x = widened(self)
+        return narrowed(_layer_norm(x, to_tensor(eps, x, x.dtype), axes=to_axes(axis, self.ndim)), self)
 
     def batchnorm(
         self: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor, axis: Axes = 1

@@ -3,36 +3,45 @@
 # mypy: disable-error-code="misc"
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Iterable
 
 import numpy as np
 
 from nbgrad.tensor import primitives
 from nbgrad.tensor.dtypes import DTypeLike
 from nbgrad.tensor.ops.arithmetic import assign_result
-from nbgrad.tensor.ops.contraction import contract, contraction_dtypes
+from nbgrad.tensor.ops.contraction import contraction_dtypes, matmul
 from nbgrad.tensor.tensor import Tensor, family
 
 
-def _labelled(x: Tensor, batch: tuple[int, ...], matrix: str) -> tuple[Tensor, list[Hashable]]:
+def _labelled(x: Tensor, batch: tuple[int, ...], matrix: str) -> tuple[Tensor, str]:
     """An operand and its labels, less the batch axes along which it is broadcast: its gradient sums over those."""
-    own = x.shape[:-2]
-    kept = [axis for axis in range(-len(own), 0) if own[axis] == batch[axis]]
-    if len(kept) < len(own):
-        x = primitives.reshape(x, (*[own[axis] for axis in kept], *x.shape[-2:]))
-    return x, [*kept, *(matrix if x.ndim > 1 else "k")]
+    shape = x.shape
+    if len(shape) <= 2:
+        return x, matrix if len(shape) == 2 else "k"
+    kept = [axis for axis in range(2 - len(shape), 0) if shape[axis - 2] == batch[axis]]
+    if len(kept) < len(shape) - 2:
+        x = primitives.reshape(x, (*[shape[axis - 2] for axis in kept], *shape[-2:]))
+    return x, _batch_labels(kept) + matrix
+
+
+def _batch_labels(axes: Iterable[int]) -> str:
+    """A for the last batch axis, B for the one before, and on into letters that are not i, j or k."""
+    return "".join([chr(ord("A") - axis - 1 if axis >= -26 else 256 - axis) for axis in axes])
 
 
 def _multiply(a: Tensor, b: Tensor) -> Tensor:
     """a @ b, in the operands' one dtype."""
-    if not a.ndim or not b.ndim:
-        raise RuntimeError(f"cannot multiply the shapes {a.shape} and {b.shape} as matrices: one has no axes")
-    columns, rows = a.shape[-1], b.shape[-min(b.ndim, 2)]
+    first, second = a.shape, b.shape
+    if not first or not second:
+        raise RuntimeError(f"cannot multiply the shapes {first} and {second} as matrices: one has no axes")
+    columns, rows = first[-1], second[-min(len(second), 2)]
     if columns != rows:
-        raise RuntimeError(f"cannot multiply the shapes {a.shape} and {b.shape}: {columns} columns meet {rows} rows")
-    batch = primitives.broadcast_shape(a.shape[:-2], b.shape[:-2])
-    result = [*range(-len(batch), 0), *"i" * (a.ndim > 1), *"j" * (b.ndim > 1)]
-    return contract(*_labelled(a, batch, "ik"), *_labelled(b, batch, "kj"), result)
+        raise RuntimeError(f"cannot multiply the shapes {first} and {second}: {columns} columns meet {rows} rows")
+    batch = primitives.broadcast_shape(first[:-2], second[:-2]) if len(second) > 2 else first[:-2]
+    (a, left), (b, right) = _labelled(a, batch, "ik"), _labelled(b, batch, "kj")
+    result = _batch_labels(range(-len(batch), 0)) + "i" * (len(first) > 1) + "j" * (len(second) > 1)
+    return matmul(a, b, left=left, right=right, result=result)
 
 
 @family

@@ -8,12 +8,14 @@ The first few of a long line are found one at a time.
 # mypy: disable-error-code="misc"
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nbgrad.compile.ir.dtype import FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64
 from nbgrad.compile.ir.size import largest
 from nbgrad.tensor import primitives
 from nbgrad.tensor.arguments import aliases, to_axis
+from nbgrad.tensor.composite import composite
 from nbgrad.tensor.ops.indexing import on_axis
 from nbgrad.tensor.ops.scattering import along
 from nbgrad.tensor.symbolic import to_size
@@ -48,22 +50,26 @@ def _by_counting(numbers: Tensor) -> Tensor:
     return (ranks[:, None] == places).where(numbers[:, None], 0).sum(0, dtype=numbers.dtype)
 
 
-def _by_network(numbers: Tensor, longest: int) -> Tensor:
+def _by_network(numbers: Tensor, flips: Sequence[Tensor]) -> Tensor:
     """Columns of distinct numbers, sorted by a bitonic network.
 
     In each step row i meets row i ^ flip, and the earlier takes the smaller number. Rows past the end would hold the
     greatest numbers and never move, so they need not exist. `flip` is data, which makes every step the same kernel.
     """
-    length, device, levels = numbers.shape[0], numbers.device, (longest - 1).bit_length()
-    row = primitives.iota(length, INT32, device)
-    halvings = [Tensor(1 << level, device, INT32) for level in range(levels)]
-    for level in range(levels):
-        mirror = Tensor((2 << level) - 1, device, INT32)
+    length, halvings = numbers.shape[0], flips[::2]
+    row = primitives.iota(length, INT32, numbers.device)
+    for level, mirror in enumerate(flips[1::2]):
         for flip in (mirror, *reversed(halvings[:level])):
             partner = ((row ^ flip) < length).where(row ^ flip, row)
             other = primitives.gather(numbers, [partner])
             numbers = ((other < numbers) == (row < partner)[:, None]).where(other, numbers).contiguous()
     return numbers
+
+
+def _flips(longest: int, device: str) -> list[Tensor]:
+    """A power of two and a mask for each level of the network."""
+    levels = range(max(longest - 1, 0).bit_length())
+    return [Tensor(flip, device, INT32) for level in levels for flip in (1 << level, (2 << level) - 1)]
 
 
 def _by_selection(numbers: Tensor, count: int) -> Tensor:
@@ -74,20 +80,18 @@ def _by_selection(numbers: Tensor, count: int) -> Tensor:
     return Tensor.stack(found)
 
 
-def _order(keys: Tensor, count: int | None = None) -> Tensor:
+@composite("sort")
+def _order(keys: Tensor, *flips: Tensor, count: int | None) -> Tensor:
     """The permutation that sorts each column of a matrix of `_keys`. Rows after the first `count` may be left out."""
     if keys.dtype is INT64:  # by the low half, and then by the high half, which keeps that order among its ties
-        first = _order(((keys & _LOW_HALF) + INT32.lowest).cast(INT32))
-        second = _order((primitives.gather(keys, along(first, 0)) >> 32).cast(INT32), count)
+        first = _order(((keys & _LOW_HALF) + INT32.lowest).cast(INT32), *flips, count=None)
+        second = _order((primitives.gather(keys, along(first, 0)) >> 32).cast(INT32), *flips, count=count)
         return primitives.gather(first, along(second, 0))
     numbers = ((keys.cast(INT64) << 32) | primitives.positions(keys.shape, 0, keys.device)).contiguous()
-    longest = largest(to_size(keys.shape[0]))
-    if longest <= _LONGEST_COUNTED:
+    if largest(to_size(keys.shape[0])) <= _LONGEST_COUNTED:
         numbers = _by_counting(numbers)
-    elif count and count <= longest.bit_length() ** 2 // 2:  # about the number of steps in the network
-        numbers = _by_selection(numbers, count)
     else:
-        numbers = _by_network(numbers, longest)
+        numbers = _by_selection(numbers, count) if count else _by_network(numbers, flips)
     return (numbers & _LOW_HALF).cast(INT32)
 
 
@@ -100,7 +104,10 @@ def _sorted_positions(x: Tensor, axis: int, descending: bool, count: int | None 
     # With the sorted axis first, neighbours in memory take the same steps, and so vectorise.
     keys = _keys(x.detach()).transpose(axis, 0)
     columns = keys.flatten(1) if keys.ndim > 1 else keys[:, None]
-    order = _order(~columns if descending else columns, count)
+    longest = largest(to_size(keys.shape[0]))
+    count = count if count and count <= longest.bit_length() ** 2 // 2 else None  # about the network's number of steps
+    has_network = longest > _LONGEST_COUNTED and (count is None or keys.dtype is INT64)
+    order = _order(~columns if descending else columns, *_flips(longest if has_network else 0, x.device), count=count)
     return order.reshape(order.shape[0], *keys.shape[1:]).transpose(axis, 0).clone()
 
 

@@ -3,9 +3,9 @@
 For `lambda x: x * model.scale`, the part that concerns `model` is:
 
     v3 = c4['model']
-    if not (v3 is c5()): raise Stale
+    assert v3 is c5()
     v6 = v3.__dict__
-    if not (v6['scale'] is c8 or same(v6['scale'], c8)): raise Stale
+    assert v6['scale'] is c8 or same(v6['scale'], c8)
 
 Every object is found afresh, by the way that the function took. The constants are plain values and weak references, so
 guards keep no model alive.
@@ -13,16 +13,17 @@ guards keep no model alive.
 
 from __future__ import annotations
 
+import marshal
+import sys
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from nbgrad.devices import disk_cache
 from nbgrad.transforms.guards.objects import contents_of_buffer, same
 
-
-class Stale(Exception):
-    """A guard has failed."""
+_LONGEST_UNSAVED = 20_000
 
 
 class Guard(NamedTuple):
@@ -34,12 +35,20 @@ class Guard(NamedTuple):
 
 @lru_cache(maxsize=32)  # a function that is traced again for a new number has the same guards, with other constants
 def _compiled(body: str) -> CodeType:
-    return compile(f"def check(roots):\n {body}\n pass", "<guards>", "exec")
+    """A large model has thousands of guards, which take Python a tenth of a second to compile, so those go on disk."""
+    source = f"def check(roots):\n {body}\n pass"
+    build = partial(compile, source, "<guards>", "exec", optimize=0)  # which keeps the asserts under `python -O`
+    if len(source) < _LONGEST_UNSAVED:
+        return build()
+    key = disk_cache.key_of(sys.version, source)
+    if (saved := disk_cache.load(key)) is None:
+        disk_cache.store(key, saved := marshal.dumps(build()))
+    return cast(CodeType, marshal.loads(saved))
 
 
 class Guards:
     def __init__(self, guards: Sequence[Guard], constants: dict[str, Any]) -> None:
-        namespace = {**constants, "Stale": Stale, "same": same, "contents_of_buffer": contents_of_buffer}
+        namespace = {**constants, "same": same, "contents_of_buffer": contents_of_buffer}
         exec(_compiled("\n ".join(guard.statement for guard in guards)), namespace)
         self._check: Callable[[Sequence[Any]], None] = namespace.pop("check")
         self._names = [guard.name for guard in guards]
@@ -48,7 +57,7 @@ class Guards:
         """The name of the first thing that is not as it was, or None."""
         try:
             self._check(roots)
-        except (Stale, LookupError, AttributeError, TypeError, ValueError) as failure:
+        except (AssertionError, LookupError, AttributeError, TypeError, ValueError) as failure:
             assert failure.__traceback__ and failure.__traceback__.tb_next
             return self._names[failure.__traceback__.tb_next.tb_lineno - 2]
         return None

@@ -76,11 +76,14 @@ def _attribute(snapshot: Snapshot, reached: Reached, name: str) -> tuple[bool, R
     thing, kind = reached.thing, type(reached.thing)
     snapshot.mention_members([name])
     is_own, child = snapshot.attribute(reached, name)
-    member = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), _MISSING)
+    member = _MISSING
+    for base in kind.__mro__:
+        if (member := vars(base).get(name, _MISSING)) is not _MISSING:
+            break
     if isinstance(kind.__getattribute__, FunctionType) or issubclass(kind, type):
         return False, child
     if is_own:
-        return type(member) is MemberDescriptorType or not isdatadescriptor(member), child
+        return member is _MISSING or type(member) is MemberDescriptorType or not isdatadescriptor(member), child
     if issubclass(kind, logging.Logger) and name in ("isEnabledFor", "getEffectiveLevel"):
         levels = f"({reached.variable}.getEffectiveLevel(), {reached.variable}.manager.disable)"
         snapshot.require_plain(levels, (thing.getEffectiveLevel(), thing.manager.disable), name)

@@ -484,7 +484,7 @@ def _is_ours(thing: object, name: str) -> bool:
 
 
 def _requiring(condition: str, name: str) -> Guard:
-    return Guard(f"if not ({condition}): raise Stale", name)
+    return Guard(f"assert {condition}", name)
 
 
 def _module_of(thing: Any) -> object:

@@ -10,8 +10,9 @@ from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 from nbgrad.runtime.origin import Origin
+from nbgrad.tensor.tensor import Tensor
 from nbgrad.transforms.guards import objects
-from nbgrad.transforms.guards.bytecode import Line, Use, lines_of
+from nbgrad.transforms.guards.bytecode import Item, Line, Use, lines_of
 from nbgrad.transforms.guards.check import Guards
 from nbgrad.transforms.guards.paths import follow
 from nbgrad.transforms.guards.snapshot import Snapshot
@@ -41,17 +42,24 @@ class Watcher:
         self.snapshot = Snapshot(roots)
         self._roots, self._give_up = roots, give_up
         self._ran: dict[int, tuple[Line, Origin]] = {}  # by the id of the line
+        self._followed: set[tuple[int, object, int]] = set()
         self._is_followed: dict[int, tuple[bool, object]] = {}  # by the id of the code, which is kept with it
         self._unguarded_at: Origin | None = None
         self._was_displaced = False
         self._outer: Tracer | None = None  # a debugger's, say, which is still told of everything
-        self._hook = self._on_call
+        #: nbgrad's own files that are not followed. Nearly every call is into one, so the hook tests this first.
+        self._passed_over: set[str] = set()
 
     def run(self, function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
         if self.snapshot.unguarded is not None:
             self._give_up()
             return function(*args, **kwargs)
-        self._outer = sys.gettrace()
+        self._outer, passed_over, on_call = sys.gettrace(), self._passed_over, self._on_call
+
+        def hook(frame: FrameType, event: str, argument: Any) -> Tracer | None:
+            return None if frame.f_code.co_filename in passed_over else on_call(frame, event, argument)
+
+        self._hook = on_call if self._outer else hook
         try:
             sys.settrace(self._hook)
             return function(*args, **kwargs)
@@ -71,6 +79,8 @@ class Watcher:
         if (known := self._is_followed.get(id(code))) is None:
             is_followed = objects.is_followed_code(code, frame.f_globals) and code.co_name != "__del__"
             known = self._is_followed[id(code)] = is_followed, code
+            if code.co_filename.startswith(objects.PACKAGE) and not objects.is_followed_code(code, {}):
+                self._passed_over.add(code.co_filename)
         if not known[0] or self.snapshot.unguarded is not None:
             return inner
         # The standard library is followed where the user calls it, and not where nbgrad or a logger does.
@@ -109,8 +119,15 @@ class Watcher:
                 snapshot.read_module(name.partition(".")[0])
                 snapshot.read_module(name)
         variables = frame.f_locals
-        for name, is_global, steps, use in line.paths:
+        for path in line.paths:
+            name, is_global, steps, use = path
             start = snapshot.read_global(frame.f_globals, frame.f_builtins, name) if is_global else variables.get(name)
+            # Each layer of a network runs the same lines, on the same globals and on tensors that it has just made.
+            visit = id(path), snapshot.find(start) or type(start) is Tensor, id(frame.f_globals)
+            if visit in self._followed:
+                continue
+            if not any(type(step) is Item and step.is_variable for step in steps):
+                self._followed.add(visit)
             if use in (Use.LENGTH, Use.IDENTITY) and not frame.f_globals.keys().isdisjoint(("len", "id")):
                 use = Use.ANY  # they may not be Python's own
             end = follow(snapshot, start, steps, use, variables)
@@ -154,6 +171,7 @@ class Watcher:
         """Let go of all that was reached, now and not when the collector next runs."""
         self.snapshot.close()
         self._roots = ()
+        self._followed.clear()
 
 
 def _is_watched(frame: FrameType | None) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from weakref import ref
 
 from nbgrad.compile.ir.node import Node
+from nbgrad.runtime.executable import with_collector_paused
 from nbgrad.tensor.mode import mode
 from nbgrad.tensor.realize import realize, shared
 from nbgrad.tensor.tensor import Tensor, value_in
@@ -66,7 +67,8 @@ class Replays:
                 if (tensors := replay.conditions.tensors(called, renamed)) is not None:
                     variants.misses = 0
                     return replay.run(tensors, renamed)
-            return self._trace(function, args, kwargs, called, variants)
+            trace = functools.partial(self._trace, function, args, kwargs, called, variants)
+            return with_collector_paused(trace) if variants.is_worth_watching else trace()
 
     def _add(self, key: Hashable) -> Variants:
         if len(self.by_signature) >= _MOST_SIGNATURES:

@@ -5,6 +5,8 @@ import pytest
 
 from nbgrad.compile.ir.combiner import MAXIMUM
 from nbgrad.compile.ir.dtype import BFLOAT16, FLOAT16, FLOAT32, INT32
+from nbgrad.compile.ir.graph import AttentionMaximum
+from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.opts.axes import IllegalOpt
 from nbgrad.compile.opts.legal import legal_opts
@@ -29,7 +31,7 @@ def attention(queries, keys, features, seed=0):
     case = g.Case(seed)
     keys = case.size(case.random.integers(1, keys + 1), 1, keys) if keys % 2 else keys
     scores = g.matmul(case.input(queries, features), g.permute(case.input(keys, features), 1, 0)) * (0.25 / features)
-    peak = g.reshape(g.reduce(scores, 1, by=MAXIMUM), queries, 1)
+    peak = g.reshape(Node(Op.REDUCE, FLOAT32, (scores,), AttentionMaximum(MAXIMUM, (1,)), (queries,)), queries, 1)
     weights = (scores - g.expand(peak.apply(Op.EQ, -float("inf")).where(0, peak), queries, keys)).apply(Op.EXP)
     scale = g.expand(1 / g.reshape(g.reduce(weights, 1), queries, 1), queries, features)
     return case.returning(g.fused(g.matmul(weights, case.input(keys, features)) * scale))
@@ -104,7 +106,7 @@ def test_a_grid_is_split_to_fit():
         ("sm_80", product(16, 8, 16), "tensorize(i, k, j)", "j1 must be the only one summed over."),
         ("sm_80", product(16, 8, 16), "tensorize(i, j, k) reorder(k, i)", "summed over"),
         ("sm_80", product(16, 8, 16), "tensorize(i, j, k) stage(out)", "has three axes, and out would have 2."),
-        ("sm_80", product(16, 8, 16), "rescale(k, 4)", "out is not the sum over k that scaled_dot_product_attention"),
+        ("sm_80", product(16, 8, 16), "rescale(k, 4)", "out is not the sum over k that attention ends with"),
         ("sm_80", case_of("softmax", (4, 9, 1)), "tensorize(i, j, peak.k)", "it takes three axes of one stage"),
         (
             "wgsl",

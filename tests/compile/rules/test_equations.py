@@ -6,7 +6,7 @@ import pytest
 
 from nbgrad.compile.ir.combiner import ARGMAX, MAXIMUM
 from nbgrad.compile.ir.dtype import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT8, INT32
-from nbgrad.compile.ir.graph import Allowed
+from nbgrad.compile.ir.graph import Allowed, Composite
 from nbgrad.compile.ir.kernel import Array, Memory
 from nbgrad.compile.ir.log import tracing
 from nbgrad.compile.ir.node import TRUE, Axis, Node, Scalar, constant
@@ -67,7 +67,14 @@ SIMPLIFY = [
     ("drop_index_round_trip", i.cast(INT8).cast(INDEX), "i"),
     ("compute_on_indices", i.cast(INT32) * 2 + 1, "int32(i * 2 + 1)"),
 ]
+TWICE = Composite("twice", (), Node(Op.INPUT, FLOAT32, (), 0, (4, 6)) * 2)
 TENSORS = [
+    ("expand_composite", Node(Op.COMPOSITE, FLOAT32, (a,), TWICE, (4, 6)), "a * 2.0"),
+    (
+        "recognise_contraction",
+        g.reduce(g.expand(a, 3, 4, 6) * g.expand(tensor("c", 3, 1, 6), 3, 4, 6), 2),
+        "sum(expand(a, (3, 4, 6)) * expand(c, (3, 4, 6)), axis=2)",
+    ),
     ("nothing_to_compute", empty + 1, "0.0"),
     ("move_constant", g.permute(constant(2, FLOAT32, (4, 6)), 1, 0), "2.0"),
     ("merge_reshapes", g.reshape(g.reshape(a, 24), 2, 12), "reshape(a, (2, 12))"),

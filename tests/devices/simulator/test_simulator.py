@@ -124,7 +124,7 @@ def test_an_input_is_whole_after_a_failure_in_place():
     assert launch.plan.script.first_overwrite is not None
     with pytest.raises(KernelError):
         run_launch(launch, len, tuple)
-    assert not launch.committed
+    assert not launch.job.committed
     for buffer, values in zip(inputs, case.inputs, strict=True):
         np.testing.assert_array_equal(buffer.read(values.dtype, values.shape), values)
 

@@ -6,11 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from nbgrad import GlobalCounters, Tensor, Variable, vmap
-from nbgrad.compile.ir.node import in_order
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import product
-from nbgrad.tensor.tensor import value_in
-from tests.oracle import assert_close, compare, compare_errors, sample
+from tests.oracle import assert_close, compare, compare_errors, primitives_in, sample
 
 
 def reference(name, **options):
@@ -80,7 +78,7 @@ def test_a_strided_gradient_does_no_more_products_than_the_convolution():
     x, w = Tensor(sample(1, 2, 8, 8)), Tensor(sample(3, 2, 3, 3))
     y = x.conv2d(w, stride=2, padding=1)
     for result in (y, *y.gradient(x, w, gradient=Tensor(sample(*y.shape)))):
-        values = in_order([value_in(result)], lambda value: value.inputs)
+        values = primitives_in(result)
         assert sum(product(value.shape) for value in values if value.op is Op.MUL) == 3 * 4 * 4 * 2 * 3 * 3
 
 

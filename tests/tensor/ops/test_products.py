@@ -3,10 +3,8 @@ import pytest
 import torch
 
 from nbgrad import Tensor, Variable, dtypes
-from nbgrad.compile.ir.node import in_order
 from nbgrad.compile.ir.op import Op
-from nbgrad.tensor.tensor import value_in
-from tests.oracle import SPECIAL, assert_close, compare, compare_errors, sample
+from tests.oracle import SPECIAL, assert_close, compare, compare_errors, primitives_in, sample
 
 
 def matmul(a, b):
@@ -90,14 +88,14 @@ def test_transposed_operands():
 def test_the_gradient_of_a_transposed_weight_is_made_in_the_weights_own_order():
     x, w = Tensor(sample(2, 3)), Tensor(sample(5, 3))
     (gradient,) = (x @ w.T).gradient(w, gradient=Tensor(sample(2, 5)))
-    values = in_order([value_in(gradient)], lambda value: value.inputs)
+    values = primitives_in(gradient)
     assert [value.shape for value in values if value.op is Op.REDUCE] == [w.shape]
 
 
 def test_each_gradient_is_one_reduction():
     a, b = Tensor(sample(2, 1, 3, 4)), Tensor(sample(5, 4, 6))
     for gradient in (a @ b).gradient(a, b, gradient=Tensor(sample(2, 5, 3, 6))):
-        ops = [value.op for value in in_order([value_in(gradient)], lambda value: value.inputs)]
+        ops = [value.op for value in primitives_in(gradient)]
         assert (ops.count(Op.REDUCE), ops.count(Op.MUL)) == (1, 1)
 
 

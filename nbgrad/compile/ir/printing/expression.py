@@ -83,7 +83,7 @@ def _spell_call(node: Node, texts: list[str], axis_name: Callable[[Axis], str]) 
                 else (f"({show_expression(argument, 2)})[{listed}]")
             )
         case Op.FOLD:
-            combiner, axes = node.argument(Folding)
+            combiner, axes, _ = node.argument(Folding)
             names = ", ".join(map(axis_name, axes))
             return f"{combiner.name}({names if len(axes) == 1 else f'({names})'}, {listed})"
         case Op.PART:
@@ -130,6 +130,8 @@ def _graph_call(node: Node) -> tuple[str, list[str]]:
         case Op.REDUCE | Op.SCAN:
             axes = argument.axes[0] if len(argument.axes) == 1 else argument.axes
             return ("running_" if node.op is Op.SCAN else "") + argument.combiner.name, [f"axis={axes}"]
+        case Op.COMPOSITE:
+            return argument.name, [f"{name}={value!r}" for name, value in argument.parameters]
         case Op.CUSTOM:
             return f"{argument.kernel.name}.{argument.kernel.outputs[argument.number].name}", []
         case Op.SHARD:

@@ -15,7 +15,6 @@ from nbgrad.compile.ir.kernel import Array, Stage, loads_in
 from nbgrad.compile.ir.matrix import WARP, Matrix
 from nbgrad.compile.ir.node import Axis, Role
 from nbgrad.compile.opts.matrices import operand_dtype
-from nbgrad.compile.recipes.contraction import factors_of
 from nbgrad.compile.recipes.draft import Draft, pieces, points
 from nbgrad.compile.recipes.gpu.blocks import (
     bind_blocks,
@@ -50,7 +49,7 @@ class Shape(NamedTuple):
 
 def shape_of(stage: Stage) -> Shape | None:
     """None unless the stage is a contraction that is worth tiling."""
-    if not (operands := factors_of(stage)) or not (axes := free_axes(stage)):
+    if not (operands := stage.factors) or not (axes := free_axes(stage)):
         return None
     along = nearest_axis(stores_of(stage), axes)
     left, right = operands if along in operands[1].axes else operands[::-1]
@@ -108,7 +107,7 @@ def _tiled(draft: Draft, name: str, shape: Shape, side: int, depth: int, matrix:
     bind_blocks(draft, name, outer)
     tiles = []
     for own in (row, column):
-        (operand,) = (one for one in factors_of(draft.stage(name)) if own in one.axes)
+        (operand,) = (one for one in draft.stage(name).factors if own in one.axes)
         if (load := next((load for load in loads_in((operand,)) if own in load.axes), None)) is None:
             continue
         # A matrix instruction reads either layout, so its tiles lie as global memory does, and are copied as vectors.

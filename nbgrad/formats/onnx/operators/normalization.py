@@ -11,8 +11,9 @@ from nbgrad.formats.onnx.operators.registry import one_of, operator
 from nbgrad.tensor import Tensor, primitives
 from nbgrad.tensor.arguments import to_axis
 from nbgrad.tensor.dtypes import promote
+from nbgrad.tensor.ops.normalization import rms_norm
 from nbgrad.tensor.ops.reductions import reduce
-from nbgrad.tensor.promotion import widened
+from nbgrad.tensor.promotion import to_tensor, widened
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
@@ -66,8 +67,8 @@ def layer_normalization(
 @operator("RMSNormalization")
 def rms_normalization(x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int) -> Tensor:
     wide = _stashed(x, stash_type)
-    mean_square = wide.square().mean(range(to_axis(axis, x.ndim), x.ndim), keepdim=True)
-    return (wide * (mean_square + epsilon).rsqrt() * scale).cast(scale.dtype)
+    axes = tuple(range(to_axis(axis, x.ndim), x.ndim))
+    return (rms_norm(wide, to_tensor(epsilon, wide, wide.dtype), axes=axes) * scale).cast(scale.dtype)
 
 
 @operator("InstanceNormalization")

@@ -1,0 +1,87 @@
+"""Named composites: operations such as matmul, which are written with the primitives and yet recorded as one value.
+
+A composite's function runs once for each set of shapes, on placeholders, and what it records becomes its *expansion*.
+So the thirty layers of a network share the work, and the compiler knows what the user wrote.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+from nbgrad.compile.ir.dtype import DType
+from nbgrad.compile.ir.graph import Composite
+from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.size import Shape
+from nbgrad.tensor.dtypes import dtypes
+from nbgrad.tensor.mode import mode, setting
+from nbgrad.tensor.primitives import Rule, record, with_gradient
+from nbgrad.tensor.structure import build, describe
+from nbgrad.tensor.tensor import Tensor, handle, value_in
+from nbgrad.tensor.value import Value
+
+Function = TypeVar("Function", bound=Callable[..., Tensor])
+
+
+class Definition(NamedTuple):
+    function: Callable[..., Tensor]
+    gradient: Rule | None
+
+
+definitions: dict[str, Definition] = {}
+
+
+def composite(name: str, gradient: Rule | None = None) -> Callable[[Function], Function]:
+    """Make a composite of a function, whose positional arguments are tensors and whose keywords are hashable.
+
+    Sizes that may be symbolic go in the keyword `sizes`. It must depend on its arguments alone, and must not write,
+    draw random numbers, check indices or make tensors from data.
+
+    `gradient` is a rule as for `with_gradient`, and gets the keywords too. Without one, the function is differentiated.
+    """
+
+    def decorate(function: Function) -> Function:
+        definitions[name] = Definition(function, gradient)
+
+        @functools.wraps(function)
+        def recorded(*operands: Tensor, **parameters: Any) -> Tensor:
+            if mode.inlines or mode.mapping is not None:
+                result = function(*operands, **parameters)
+                return (
+                    with_gradient(result, operands, functools.partial(gradient, **parameters)) if gradient else result
+                )
+            types = tuple([(value.dtype, value.shape) for value in map(value_in, operands)])
+            found, comparisons = _expand(
+                name, tuple(parameters.items()), types, dtypes.default_float, dtypes.default_int
+            )
+            if comparisons and mode.trace is not None:
+                mode.trace.comparisons.update(comparisons)
+            return record(Op.COMPOSITE, found.expansion.dtype, found.expansion.shape, operands, found)
+
+        return cast(Function, recorded)
+
+    return decorate
+
+
+class _Expanding:
+    """Stands in for `jit`'s trace, to collect the comparisons of sizes that an expansion relies on."""
+
+    def __init__(self) -> None:
+        self.comparisons: dict[Any, bool] = {}
+        self.made: dict[int, object] = {}
+
+    def read(self, tensors: object) -> None:
+        pass
+
+
+@functools.lru_cache(maxsize=2048)
+def _expand(
+    name: str, parameters: tuple[tuple[str, Any], ...], types: tuple[tuple[DType, Shape], ...], *defaults: DType
+) -> tuple[Composite, dict[Any, bool]]:
+    expanding = _Expanding()
+    with setting(trace=expanding, inlines=True, origin=(None,)):
+        slots = [Value(Op.INPUT, dtype, shape, (), None, "NULL") for dtype, shape in types]
+        result = definitions[name].function(*map(handle, slots), **dict(parameters))
+    _, rows, outputs, numbers = describe([value_in(result)], slots)
+    return Composite(name, parameters, build(rows, outputs, (), numbers, ())[0].results[0]), expanding.comparisons
