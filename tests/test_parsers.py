@@ -9,9 +9,8 @@ import pytest
 import torch
 
 from nbgrad import Tensor
-from nbgrad.compile.opts.apply import apply_opt
+from nbgrad.compile.opts.apply import apply_opt, parse_opts, show_opts
 from nbgrad.compile.opts.axes import IllegalOpt
-from nbgrad.compile.opts.text import parse_opts, show_opts
 from tests.compile.kernels import case_of, formula_of
 from tests.compile.running import seeds
 

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from IPython.core.error import UsageError
 
 from nbgrad.cells.variants import Setting, read_settings
-from nbgrad.compile.opts.text import parse_opts, show_opts
+from nbgrad.compile.opts.apply import parse_opts, show_opts
 from nbgrad.compile.target import TARGETS, Target
 from nbgrad.devices.device import Unavailable
 from nbgrad.devices.raw.launch import DEFAULT_SECONDS, LANGUAGES, Triple, language_named, time_limit

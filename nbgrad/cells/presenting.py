@@ -13,7 +13,7 @@ from pathlib import Path
 from IPython.core.error import UsageError
 
 from nbgrad.cells.showing import Showing
-from nbgrad.compile.ir.log import tracing
+from nbgrad.compile.ir.log import logging_rewrites
 from nbgrad.devices.registry import usable_names
 from nbgrad.report.events import perfetto_trace
 from nbgrad.report.record import REPEATS, Record, time_in_turns
@@ -58,7 +58,7 @@ def showing_failure(showing: Showing) -> Iterator[None]:
     from nbgrad.report.views.rewrites import Rewrite, failure_view
     from nbgrad.report.views.widgets.stepper import Stepper
 
-    with tracing() as trace:
+    with logging_rewrites() as trace:
         try:
             yield
         except Exception:

@@ -17,7 +17,7 @@ MOST_CELLS = 64
 
 
 @dataclass
-class _Leavings:
+class _CellState:
     execution: object
     endings: list[Callable[[], None]] = field(default_factory=list)
 
@@ -28,7 +28,7 @@ class _Leavings:
 
 class Session:
     def __init__(self) -> None:
-        self._cells: dict[Hashable, _Leavings] = {}
+        self._cells: dict[Hashable, _CellState] = {}
         #: The report that computed a value, and the latest to show it again.
         self._records: WeakKeyDictionary[Value, tuple[Record, Record]] = WeakKeyDictionary()
 
@@ -42,16 +42,16 @@ class Session:
         cell = request.get("metadata", {}).get("cellId")
         execution = request.get("header", {}).get("msg_id") if cell else object()
         earlier = self._cells.pop(cell or source, None)
-        leavings = earlier if earlier is not None and earlier.execution == execution else _Leavings(execution)
-        self._cells[cell or source] = leavings
+        state = earlier if earlier is not None and earlier.execution == execution else _CellState(execution)
+        self._cells[cell or source] = state
         try:
-            yield leavings.endings
+            yield state.endings
         except BaseException:
-            if earlier is not None and not leavings.endings:  # nothing took its place, as after a mistyped flag
+            if earlier is not None and not state.endings:  # nothing took its place, as after a mistyped flag
                 self._cells[cell or source], earlier = earlier, None
             raise
         finally:  # only now, since this execution may have been showing the last one's report again
-            if earlier is not None and earlier is not leavings:
+            if earlier is not None and earlier is not state:
                 earlier.end()
             if len(self._cells) > MOST_CELLS:
                 self._cells.pop(next(iter(self._cells))).end()

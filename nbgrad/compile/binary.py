@@ -57,7 +57,7 @@ class Check(NamedTuple):
     position: int | None = None  # of the user's operation that asked for the check
 
 
-class Step(NamedTuple):
+class BinaryCall(NamedTuple):
     """One launch of a kernel. Tensors go by number, and the graph's inputs have the first numbers."""
 
     kernel: int  # its place in `ScheduleBinary.kernels`
@@ -73,7 +73,7 @@ class ScheduleBinary(NamedTuple):
     """A schedule's launches, in order."""
 
     kernels: tuple[KernelBinary, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[BinaryCall, ...]
     #: For each exchange between devices: the step that it comes before, and the tensors that it sends and receives.
     exchanges: tuple[tuple[int, tuple[int, ...], tuple[int, ...]], ...]
     inputs: int

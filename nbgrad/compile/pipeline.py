@@ -16,16 +16,16 @@ from nbgrad.compile.custom.phases import cut_into_phases
 from nbgrad.compile.custom.tiles import tiles_on_cores
 from nbgrad.compile.custom.vectors import fit_vectors
 from nbgrad.compile.fusion.attribution import Attribution
-from nbgrad.compile.fusion.costs import MOST_PARTS, stored_form
+from nbgrad.compile.fusion.costs import MOST_PARTS
 from nbgrad.compile.fusion.deduplication import MOST_VARIANTS, share_kernels
 from nbgrad.compile.fusion.formulas import Piece, cut, write_formulas
-from nbgrad.compile.fusion.kernels import Group, group_stages
+from nbgrad.compile.fusion.kernels import FusionGroup, group_stages
 from nbgrad.compile.fusion.stages import Root, find_stages
 from nbgrad.compile.ir.custom import Custom, Result, results_of
 from nbgrad.compile.ir.dtype import Family
-from nbgrad.compile.ir.graph import Graph
+from nbgrad.compile.ir.graph import Graph, stored_form
 from nbgrad.compile.ir.kernel import Kernel, Mode
-from nbgrad.compile.ir.log import begin_kernel, begin_stage, current_trace, if_wanted, record_step, untraced
+from nbgrad.compile.ir.log import begin_kernel, begin_pass, current_log, if_wanted, record_step, unlogged
 from nbgrad.compile.ir.loops import Body, Procedure, map_expressions
 from nbgrad.compile.ir.node import Node, Scalar
 from nbgrad.compile.ir.op import Op
@@ -34,29 +34,26 @@ from nbgrad.compile.lower.blocked_sums import LONGEST, nest_long_sums
 from nbgrad.compile.lower.clamping import protect_loads
 from nbgrad.compile.lower.hoisting import hoist
 from nbgrad.compile.lower.integers import divisions, narrow_offsets, plain_divisions, widths
+from nbgrad.compile.lower.loop_kinds import flatten, number_tasks, unroll, vectorize
 from nbgrad.compile.lower.loop_nest import build_loops
 from nbgrad.compile.lower.peeling import resolve_tails
 from nbgrad.compile.lower.scalarize import separate_lanes
 from nbgrad.compile.lower.shared_memory import place_barriers, share_scratch
 from nbgrad.compile.lower.spmd import number_threads
-from nbgrad.compile.lower.tasks import number_tasks
-from nbgrad.compile.lower.unrolling import unroll
-from nbgrad.compile.lower.vectorize import flatten, vectorize
 from nbgrad.compile.lower.warps import accumulation, spread_over_warps
-from nbgrad.compile.opts.apply import apply_opt
+from nbgrad.compile.opts.apply import Opt, apply_opt, parse_opts
 from nbgrad.compile.opts.axes import IllegalOpt
 from nbgrad.compile.opts.limits import arguments_to_spare, check_bindings, check_dtypes, check_memory
-from nbgrad.compile.opts.text import Opt, parse_opts
 from nbgrad.compile.recipes.choose import recipe
 from nbgrad.compile.render.dialects import RENDERERS
-from nbgrad.compile.rules.algebra import contraction
+from nbgrad.compile.rules.algebra import fma_formation
 from nbgrad.compile.rules.numerics import numeric_passes
 from nbgrad.compile.rules.shuffles import shuffles, transpose_tiles
 from nbgrad.compile.rules.switches import check_optional
+from nbgrad.compile.rules.tensors import simplify_graph
 from nbgrad.compile.schedule import Call, CompiledKernel, Schedule
 from nbgrad.compile.sharding.distribute import distribute
 from nbgrad.compile.sharding.exchanges import place_exchanges
-from nbgrad.compile.simplifying import simplify_graph
 from nbgrad.compile.target import Options, Target
 
 #: Enough for `where`, which has three operands and a result.
@@ -117,7 +114,7 @@ def _schedule(graph: Graph, target: Target, options: Options, most_arguments: in
     shared = share_kernels([piece for piece, _, _ in cuts.values()], names) if len(cuts) > MOST_VARIANTS else {}
 
     # Formulas.
-    attribution, calls, is_logged = Attribution(origins), [], current_trace() is not None
+    attribution, calls, is_logged = Attribution(origins), [], current_log() is not None
     for number, group in enumerate(groups):
         opts = parse_opts(given[number]) if number in given else None if options.optimise else ()
         call = partial(Call, target=target, opts=opts, without=options.without, compile=compile_kernel)
@@ -126,7 +123,8 @@ def _schedule(graph: Graph, target: Target, options: Options, most_arguments: in
                 piece, inputs, base = cuts[group]
                 piece, literals = shared.get(piece) or (piece, {})
                 call = partial(call, inputs=tuple(inputs), base=base, literals=literals)
-                calls.append(_call_formula(call, group, piece, attribution.positions_of(group), options.without))
+                positions = partial(attribution.positions_of, group)
+                calls.append(_call_formula(call, group, piece, positions, options.without))
             else:
                 calls.append(_call_custom(call, group.roots[-1], origins))
             if is_logged:  # so that each kernel's steps are logged together
@@ -146,9 +144,9 @@ def _has_room(call: Call) -> bool:
     return most <= gpu.arguments or arguments_to_spare(call.kernel.loops, gpu) >= 0
 
 
-def _one_for_each_launch(groups: list[Group]) -> list[Group]:
+def _one_for_each_launch(groups: list[FusionGroup]) -> list[FusionGroup]:
     """Each output of a custom kernel has a group, and the first stands for them all."""
-    launches: dict[Node | Group, Group] = {}
+    launches: dict[Node | FusionGroup, FusionGroup] = {}
     for group in groups:
         node = group.roots[-1].node
         launches.setdefault(results_of(node)[0] if node.op is Op.CUSTOM else group, group)
@@ -156,19 +154,23 @@ def _one_for_each_launch(groups: list[Group]) -> list[Group]:
 
 
 def _call_formula(
-    call: Callable[..., Call], group: Group, piece: Piece, positions: frozenset[int], without: frozenset[str]
+    call: Callable[..., Call],
+    group: FusionGroup,
+    piece: Piece,
+    positions: Callable[[], frozenset[int]],
+    without: frozenset[str],
 ) -> Call:
     reasons = tuple(root.reason for root in group.stored if root.reason)
-    begin_kernel(piece.name, positions)
-    if current_trace():
-        begin_stage("fusion")
+    if current_log():
+        begin_kernel(piece.name, positions())
+        begin_pass("fusion")
         computed = Graph.of(*(node for results in piece.stages for _, node in results))
         why = " ".join(reason.template.format(it="The result", reader="its reader") for reason in reasons)
         record_step("fuse", why or "A check with no kernel to join.", f"{len(group.members)} operations", computed)
-        begin_stage("formulas")
-    formula = write_formulas(piece) if current_trace() else _remembered_formulas(piece, without)
+        begin_pass("formulas")
+    formula = write_formulas(piece) if current_log() else _remembered_formulas(piece, without)
     outputs, faults = (tuple(root.node for root in roots) for roots in (group.stored, group.checks))
-    return call(formula, outputs=outputs, faults=faults, reasons=reasons, positions=positions)
+    return call(formula, outputs=outputs, faults=faults, reasons=reasons, attribute=positions)
 
 
 def _call_custom(call: Callable[..., Call], root: Root, origins: dict[Node, frozenset[int]]) -> Call:
@@ -176,7 +178,7 @@ def _call_custom(call: Callable[..., Call], root: Root, origins: dict[Node, froz
     positions = frozenset().union(*(origins.get(node, ()) for node in outputs))
     begin_kernel(custom.name, positions)
     inputs, reasons = tuple(map(stored_form, root.node.inputs)), (root.reason,) if root.reason else ()
-    return call(custom, inputs=inputs, outputs=outputs, reasons=reasons, positions=positions)
+    return call(custom, inputs=inputs, outputs=outputs, reasons=reasons, attribute=lambda: positions)
 
 
 @lru_cache(maxsize=1024)
@@ -192,19 +194,19 @@ def compile_kernel(
     Recent results are remembered. A log of rewrites wants to see the work, so it does not use them.
     """
     with leaving_out(without):
-        return (_compile if current_trace() else _remembered_kernel)(formula, target, opts, without)
+        return (_compile if current_log() else _remembered_kernel)(formula, target, opts, without)
 
 
 def _compile(formula: Kernel, target: Target, opts: tuple[Opt, ...] | None, without: frozenset[str]) -> CompiledKernel:
-    begin_stage("opts")
+    begin_pass("opts")
     if target.lacks:
         check_dtypes(formula, target)
     if isinstance(formula, Custom):
         return _compile_custom(formula, target, opts)
     if opts is None:
-        with untraced(), leaving_out(frozenset()):
+        with unlogged(), leaving_out(frozenset()):
             opts, kernel = recipe(formula, target)
-        is_applied = not current_trace()
+        is_applied = not current_log()
     else:
         is_applied = False
     if not is_applied:
@@ -238,7 +240,7 @@ def _compile_custom(custom: Custom, target: Target, opts: tuple[Opt, ...] | None
 
 
 def _render(procedure: Procedure, target: Target) -> Source:
-    begin_stage("source")
+    begin_pass("source")
     source = RENDERERS[target.dialect](procedure, target)
     record_step("render", "Each statement is spelled in the target's language.", procedure, source.text)
     return source
@@ -251,7 +253,7 @@ class _Lowering:
         self.procedure = procedure
 
     def run(self, name: str, change: Callable[..., Body], purpose: str = "", **given: object) -> tuple[str, Procedure]:
-        begin_stage(name)
+        begin_pass(name)
         before, self.procedure = self.procedure, self.procedure.with_bodies(partial(change, **given))
         if purpose:
             record_step(change.__name__, purpose, before, self.procedure)
@@ -266,7 +268,7 @@ class _Lowering:
 
 def lower(kernel: Kernel, target: Target, variables: tuple[Node, ...]) -> Iterator[tuple[str, Procedure]]:
     """Lower a formula, with its opts applied, to the loops that a renderer spells. It gives each pass's result."""
-    begin_stage("loops")
+    begin_pass("loops")
     if any(stage.tile for stage in kernel.stages):
         before, kernel = kernel, spread_over_warps(kernel)
         record_step("spread_over_warps", "Each of a warp's threads holds a fragment of a matrix tile.", before, kernel)
@@ -292,7 +294,7 @@ def lower(kernel: Kernel, target: Target, variables: tuple[Node, ...]) -> Iterat
 
 def lower_custom(custom: Custom, target: Target) -> Iterator[tuple[str, Procedure]]:
     """`lower`, for loops that are written by hand."""
-    begin_stage("loops")
+    begin_pass("loops")
     loops = _Lowering(cut_into_phases(custom))
     record_step("trace", "The function ran once, and what it did to its buffers became loops.", custom, loops.procedure)
     yield "loops", loops.procedure
@@ -318,7 +320,7 @@ def _lower_loops(loops: _Lowering, target: Target) -> Iterator[tuple[str, Proced
     """The passes that every kernel takes."""
     gpu, modes = target.gpu, loops.procedure.modes
     # Before functions are expanded, since their polynomials place their own roundings.
-    yield loops.rewrite("contraction", contraction + accumulation if gpu else contraction)
+    yield loops.rewrite("fma formation", fma_formation + accumulation if gpu else fma_formation)
 
     # Arithmetic that the machine has no instruction for, while each expression exists once and is scalar.
     numerics = numeric_passes(target)

@@ -8,8 +8,8 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
-from nbgrad.compile.binary import Check, KernelBinary, Phase, ScheduleBinary, Source, Step
-from nbgrad.compile.fusion.costs import own_cost
+from nbgrad.compile.binary import BinaryCall, Check, KernelBinary, Phase, ScheduleBinary, Source
+from nbgrad.compile.fusion.costs import COSTS
 from nbgrad.compile.fusion.stages import Reason
 from nbgrad.compile.ir.custom import Custom
 from nbgrad.compile.ir.dtype import INDEX, Number
@@ -22,7 +22,7 @@ from nbgrad.compile.ir.op import ELEMENTWISE, Op
 from nbgrad.compile.ir.sharding import Split
 from nbgrad.compile.ir.size import Size, capacity, product
 from nbgrad.compile.memory import MemoryPlan, nbytes_of, plan_memory
-from nbgrad.compile.opts.text import Opt
+from nbgrad.compile.opts.apply import Opt
 from nbgrad.compile.render.c_values import passed_as
 from nbgrad.compile.sharding.exchanges import Exchange
 from nbgrad.compile.target import Target
@@ -129,7 +129,7 @@ class CompiledKernel:
             * (
                 1
                 + len(stage.loads)
-                + sum(own_cost(x) for x in walk(stage.terms or stage.results) if x.dtype is not INDEX)
+                + sum(COSTS[x.op] for x in walk(stage.terms or stage.results) if x.dtype is not INDEX)
             )
             for stage in self.formula.stages
         )
@@ -179,7 +179,7 @@ class Call:
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     reasons: tuple[Reason, ...]  # for storing each output
-    positions: frozenset[int]  # the user's operations that it carries out
+    attribute: Callable[[], frozenset[int]]  # finds `positions`, which only reports need
     base: Node | None = None  # what the first output holds before the kernel updates it
     faults: tuple[Node, ...] = ()  # its checks, by their number in the status word
     #: The values of those of the kernel's variables that are not the graph's: see `fusion.parameters`.
@@ -189,6 +189,11 @@ class Call:
     def kernel(self) -> CompiledKernel:
         """The formula lowered to source. A launch does not ask for this if the cache has the kernel's binary."""
         return self.compile(self.formula, self.target, self.opts, self.without)
+
+    @cached_property
+    def positions(self) -> frozenset[int]:
+        """The user's operations that it carries out."""
+        return self.attribute()
 
     @property
     def passed(self) -> list[Number | Node]:
@@ -280,7 +285,7 @@ class Schedule:
             passed = tuple(scalars.setdefault(key, len(scalars)) for key in keys)
             starts = tuple((numbers[output], numbers[base]) for output, base in call.starts.items())
             tensors = numbered(call.inputs), numbered(call.outputs), starts
-            steps.append(Step(kernel_at[first], *tensors, passed, self._checks_of(call), call.may_fail_midway))
+            steps.append(BinaryCall(kernel_at[first], *tensors, passed, self._checks_of(call), call.may_fail_midway))
         sizes = {number: nbytes_of(node) for node, number in numbers.items()}
         return ScheduleBinary(
             tuple([call.kernel.binary for call in self.distinct_calls] if kernels is None else kernels),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from nbgrad.compile.ir.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
 from nbgrad.compile.ir.matrix import Matrix
@@ -46,18 +47,20 @@ class Target:
     lacks: frozenset[DType] = frozenset()
     level3_bytes: int = 0  # the cache that the cores share, where its size is known
 
-    @property
+    @cached_property
     def has_threads(self) -> bool:
         """Whether speed comes from many threads in each block."""
         return self.gpu is not None and not self.gpu.is_cpu
 
-    def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+    @cached_property
+    def extensions(self) -> frozenset[str]:
+        """The features that it has, such as avx2."""
+        return frozenset(feature[1:] for feature in self.features.split(",") if feature.startswith("+"))
 
     @property
     def converts_float16(self) -> bool:
         """Whether an instruction converts between float16 and float32."""
-        return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
+        return "f16c" in self.extensions or self.triple.startswith(("aarch64", "arm64"))
 
 
 def cuda_target(capability: int, multiprocessors: int) -> Target:

@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 
 from nbgrad.devices.device import Device, Unavailable
 from nbgrad.devices.gpu.probe import has_nvidia_driver
-from nbgrad.devices.sharding.group import Group
+from nbgrad.devices.sharding.group import DeviceGroup
 from nbgrad.devices.sharding.names import DeviceNames, worlds
 
 
@@ -67,7 +67,7 @@ def add_device(name: str, make: Callable[[str], Device]) -> Device:
 def open_device(name: str | DeviceNames) -> Device:
     """The device with this canonical name. Raises Unavailable if this machine does not have it."""
     if isinstance(name, DeviceNames):
-        return _groups.get(name) or _groups.setdefault(name, cast(Device, Group(name, open_device)))
+        return _groups.get(name) or _groups.setdefault(name, cast(Device, DeviceGroup(name, open_device)))
     return _added.get(name) or _opened(name)
 
 

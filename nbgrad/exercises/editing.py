@@ -34,9 +34,9 @@ from nbgrad.report.run import CannotRun
 from nbgrad.report.timing import Timing
 from nbgrad.report.views.document import (
     Block,
+    Details,
     Document,
     Figure,
-    Fold,
     Headline,
     Paragraph,
     Tone,
@@ -218,7 +218,7 @@ class EditedKernel(Verdict):
                 Paragraph([quiet("The source is still the original's. Change it, and run the cell again.")]),
             ]
         changes = difference(before, after, Dialect.of(kernel.call.kernel.target).source, 60, context=1)
-        return [*blocks, Fold([strong("your changes")], [changes], is_open=True)]
+        return [*blocks, Details([strong("your changes")], [changes], is_open=True)]
 
     def _closeness(self) -> str:
         is_exact = all(np.array_equal(one.found, one.expected, equal_nan=True) for one in self.outputs)

@@ -14,7 +14,7 @@ from types import CodeType, FunctionType
 from nbgrad.compile.ir.combiner import MAXIMUM, MINIMUM, PRODUCT, SUM
 from nbgrad.compile.ir.dtype import BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT32, DType, Number
 from nbgrad.compile.ir.graph import Reduction, Strided, has_valid_dtype
-from nbgrad.compile.ir.log import untraced
+from nbgrad.compile.ir.log import unlogged
 from nbgrad.compile.ir.node import Node, constant, walk
 from nbgrad.compile.ir.op import COMPARISONS, ELEMENTWISE, UNARY, Op
 from nbgrad.compile.ir.rewrite import Rewriter, Rules
@@ -80,7 +80,7 @@ def example_firings(
 
     watching = Rules()
     watching.rule(*rule.ops)(watched)
-    with untraced():
+    with unlogged():
         Rewriter(watching + tensors)(graph.results[0])
     return firings, names
 

@@ -22,8 +22,8 @@ from nbgrad.report.views.document import (
     Bar,
     Block,
     CodeLine,
+    Details,
     Document,
-    Fold,
     Listing,
     Paragraph,
     Span,
@@ -150,7 +150,7 @@ class Grade(Verdict):
         blocks: list[Block] = [Paragraph([]), Table(["", "used", "budget", ""], "<>><", rows), *advice]
         if self.accesses and self.budgets.keys() != {"kernels"}:
             is_open = bool(set(self.overruns) - {"kernels"})
-            blocks.append(Fold([strong("memory accesses")], [_accesses_table(self.accesses)], is_open))
+            blocks.append(Details([strong("memory accesses")], [_accesses_table(self.accesses)], is_open))
         return blocks
 
 

@@ -19,7 +19,7 @@ from nbgrad.lang.elementwise import Function, Traced, is_plain
 from nbgrad.lang.scalars import on_indices
 from nbgrad.tensor import primitives
 from nbgrad.tensor.dtypes import dtype_of_number
-from nbgrad.tensor.ops.contraction import arrange, contract, contraction_dtypes
+from nbgrad.tensor.ops.products import arrange, contract, contraction_dtypes
 from nbgrad.tensor.symbolic import Bound, from_size, to_size
 from nbgrad.tensor.tensor import Tensor, device_name
 

@@ -14,12 +14,11 @@ from nbgrad.compile.ir.dtype import DType
 from nbgrad.compile.ir.grid import BLOCK_NAMES, THREAD_NAME
 from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import STATUS, Array, Memory, Mode
-from nbgrad.compile.ir.linear import LinearForm, is_nonnegative, margin
+from nbgrad.compile.ir.linear import LinearForm, facts_in, is_nonnegative, margin
 from nbgrad.compile.ir.loops import Allocate, If, Statement
 from nbgrad.compile.ir.node import TRUE, Axis, Node, all_of, constant
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import largest
-from nbgrad.compile.lower.assumptions import facts_in
 from nbgrad.compile.rules.checks import status_for
 from nbgrad.lang.races import Access
 from nbgrad.lang.source_text import Line, current_line

@@ -31,7 +31,7 @@ def fetch(dataset: str, name: str, remote: Remote) -> bytes:
             super().update(count)
 
     def download(*arguments: object) -> None:
-        with Bar(desc=name, unit="B", unit_scale=True) as bar:
+        with Bar(desc=name, total=remote.nbytes, unit="B", unit_scale=True) as bar:
             pooch.HTTPDownloader(bar, _CHUNK_BYTES, timeout=_TIMEOUT_SECONDS)(*arguments)
 
     folder, failures = disk_cache.directory() / "datasets" / dataset, []

@@ -8,8 +8,7 @@ from nbgrad.compile.interpret.elementwise import Array
 from nbgrad.compile.interpret.kernel import run_kernel
 from nbgrad.compile.interpret.loops import run_procedure
 from nbgrad.compile.ir.dtype import Number
-from nbgrad.compile.ir.kernel import Kernel
-from nbgrad.compile.ir.kernel_check import check_kernel
+from nbgrad.compile.ir.kernel import Kernel, check_kernel
 from nbgrad.compile.ir.loops import Procedure, check_procedure
 from nbgrad.compile.opts.apply import apply_opt
 from nbgrad.compile.pipeline import lower

@@ -21,7 +21,7 @@ from nbgrad.compile.interpret.tolerance import allowance, usual_tolerance
 from nbgrad.compile.ir.custom import Custom
 from nbgrad.compile.ir.dtype import Number
 from nbgrad.compile.ir.graph import InvalidProgram
-from nbgrad.compile.ir.log import untraced
+from nbgrad.compile.ir.log import unlogged
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.memory import Place, nbytes_of
@@ -240,7 +240,7 @@ def _worst(samples: list[_Sample], found: Sequence[Array]) -> tuple[bool, float,
 
 def _first_wrong(call: Call, inputs: dict[Node, Array], variables: dict[str, Number], samples: list[_Sample]) -> str:
     base = None if call.base is None else inputs[call.base]
-    with untraced():
+    with unlogged():
         for name, executable in levels_of(call.kernel):
             try:
                 if _worst(samples, run_level(executable, list(inputs.values()), variables, base))[0]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from statistics import median
 
-from nbgrad.compile.ir.log import Trace
-from nbgrad.compile.opts.text import show_opts
+from nbgrad.compile.ir.log import RewriteLog
+from nbgrad.compile.opts.apply import show_opts
 from nbgrad.compile.render.dialects import assembly_of
 from nbgrad.compile.schedule import Call
 from nbgrad.devices.simulator.device import SimulatorDevice
@@ -126,7 +126,7 @@ class KernelLaunch:
         pairs = zip((*formula.inputs, *formula.outputs), self.call.arguments, strict=True)
         return {array.name: origins.name(node) or origins.mention(node) for array, node in pairs}
 
-    def trace(self) -> Trace:
+    def trace(self) -> RewriteLog:
         """Compile it again, and record how."""
         return self.run.trace_of(frozenset({self.step}))
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from nbgrad.compile.fusion.costs import stored_form
 from nbgrad.compile.fusion.stages import Reason
+from nbgrad.compile.ir.graph import stored_form
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.schedule import Schedule

@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 from nbgrad.compile.interpret.graph import measuring, name_values
 from nbgrad.compile.ir.dtype import Number
-from nbgrad.compile.ir.log import Trace, tracing
+from nbgrad.compile.ir.log import RewriteLog, logging_rewrites
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.size import Size
 from nbgrad.compile.memory import MemoryPlan
-from nbgrad.compile.opts.text import show_opts
+from nbgrad.compile.opts.apply import show_opts
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.target import Options, Target
 from nbgrad.devices.buffer import Buffer
@@ -193,7 +193,7 @@ class Run:
         return measuring(name_values(self.schedule.graph.variables, scalars))(sizes)
 
     @cached_property
-    def trace(self) -> Trace:
+    def trace(self) -> RewriteLog:
         """The steps of a second compilation, so that they are there even if the first came from a cache.
 
         Like the first, it makes each kernel once, however many layers use it.
@@ -201,8 +201,8 @@ class Run:
         first = {call.kernel.source: step for step, call in reversed(list(enumerate(self.schedule.calls)))}
         return self.trace_of(frozenset(first.values()))
 
-    def trace_of(self, steps: frozenset[int]) -> Trace:
-        with tracing(only=steps) as trace:
+    def trace_of(self, steps: frozenset[int]) -> RewriteLog:
+        with logging_rewrites(only=steps) as trace:
             compile_graph(self.schedule.graph, self.setup.target, self._exact_options)
         return trace
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from nbgrad.compile.custom.compiled import sure_length, total_cost
 from nbgrad.compile.ir.custom import Custom
 from nbgrad.compile.ir.kernel import Mode
-from nbgrad.compile.ir.log import untraced
+from nbgrad.compile.ir.log import unlogged
 from nbgrad.compile.ir.loops import For
 from nbgrad.compile.ir.size import capacity
 from nbgrad.compile.memory import Place
@@ -40,7 +40,7 @@ def simulate(custom: Custom, operands: Sequence[NDArray[Any]], like: Target) -> 
     """The flat outputs, or None after a stray index. Raises KernelError for a race or an uninitialised read."""
     gpu = like.gpu or _ROOMY
     target = replace(SIMULATED, gpu=replace(_ROOMY, matrices=gpu.matrices, rounds_to_tf32=gpu.rounds_to_tf32))
-    with untraced():
+    with unlogged():
         kernel, device = compile_kernel(custom, target, ()), SimulatorDevice(target)
     arrays = (*custom.inputs, *custom.outputs, *kernel.workspace)
     buffers = {array: device.allocate(array.nbytes) for array in arrays}

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from nbgrad.compile.binary import KernelBinary, ScheduleBinary
 from nbgrad.devices.background import Task, start_thread
@@ -44,43 +44,39 @@ def build_schedule(schedule: Schedule, device: Device, prefix: str | None, key: 
     # Small kernels go first and last, so that neither thread waits long for the other.
     missing.sort(key=lambda number: len(calls[number].formula.stages))
     missing = missing[::2] + missing[1::2][::-1]
-    tasks: dict[int, Task[KernelBinary]] = {}
-    with ExitStack() as stack:
-        start = stack.enter_context(_Builder()).start if prefix and len(missing) > 1 else Task.run
-        for number in _with_progress(missing):
-            tasks[number] = Task(partial(build_kernel, calls[number].kernel, device))
-            start(tasks[number])
-        for number, task in tasks.items():
-            kernels[number] = task.outcome()
+    builds = (partial(build_kernel, calls[number].kernel, device) for number in _with_progress(missing))
+    with closing(_on_a_thread(builds) if prefix and len(missing) > 1 else (build() for build in builds)) as built:
+        for number, kernel in zip(missing, built, strict=True):
+            kernels[number] = kernel
             if own := keys[number]:
-                cache.store_kernel(own, kernels[number])
+                cache.store_kernel(own, kernel)
     binary = schedule.flattened([kernels[number] for number in range(len(calls))])
     if key is not None:
         cache.store_schedule(key, binary, {kernels[number]: own for number, own in enumerate(keys) if own})
     return binary
 
 
-class _Builder:
-    """A thread that runs tasks in order, until the block ends. Any that it has not begun by then are dropped."""
+def _on_a_thread(calls: Iterable[Callable[[], Item]]) -> Generator[Item, None, None]:
+    """Each call's result. Another thread makes each call while this one works out the next."""
+    queue: SimpleQueue[Task[Item] | None] = SimpleQueue()
+    tasks: list[Task[Item]] = []
+    usual_interval, is_wanted = sys.getswitchinterval(), True
 
-    def __enter__(self) -> _Builder:
-        self._tasks: SimpleQueue[Task[Any] | None] = SimpleQueue()
-        self._is_open, self._usual_interval = True, sys.getswitchinterval()
-        start_thread("nbgrad builder", self._serve)
-        sys.setswitchinterval(_SWITCH_SECONDS)
-        return self
-
-    def start(self, task: Task[Any]) -> None:
-        self._tasks.put(task)
-
-    def _serve(self) -> None:
-        while (task := self._tasks.get()) is not None and self._is_open:
+    def serve() -> None:
+        while (task := queue.get()) is not None and is_wanted:
             task.run()
 
-    def __exit__(self, *exception: object) -> None:
-        sys.setswitchinterval(self._usual_interval)
-        self._is_open = False
-        self._tasks.put(None)
+    try:
+        start_thread("nbgrad builder", serve)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        for call in calls:
+            tasks.append(Task(call))
+            queue.put(tasks[-1])
+        yield from map(Task.outcome, tasks)
+    finally:
+        sys.setswitchinterval(usual_interval)
+        is_wanted = False
+        queue.put(None)
 
 
 def _with_progress(kernels: Sequence[Item]) -> Iterator[Item]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
-from nbgrad.compile.binary import ScheduleBinary, Step
+from nbgrad.compile.binary import BinaryCall, ScheduleBinary
 from nbgrad.compile.interpret.graph import measuring, name_values
 from nbgrad.compile.ir.dtype import Number
 from nbgrad.compile.ir.graph import Graph
@@ -28,7 +28,7 @@ from nbgrad.runtime.pins import pins
 
 if TYPE_CHECKING:
     from nbgrad.compile.schedule import Schedule
-    from nbgrad.devices.sharding.group import Group
+    from nbgrad.devices.sharding.group import DeviceGroup
 
 Result = TypeVar("Result")
 _MOST_PLANS = 16
@@ -42,7 +42,7 @@ class Executable:
     """
 
     #: The devices that run it together, if there are several.
-    group: Group | None = None
+    group: DeviceGroup | None = None
 
     def __init__(
         self, graph: Graph | Callable[[], Graph], device: Device, options: Options, threads: int, key: str | None = None
@@ -139,7 +139,7 @@ class Plan:
         self.memory = plan_memory(binary, results, donated)
         self.result_buffers = [self.memory.places[tensor].buffer for tensor in results]
         #: For each command, the step that it is, or that it makes ready for.
-        self.steps: list[Step] = []
+        self.steps: list[BinaryCall] = []
         self.script = self._write_script(binary)
         self._tuned: Plan | None = None
         self._pins_seen = -1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nbgrad.compile.ir.kernel import Kernel
-from nbgrad.compile.opts.text import Opt
+from nbgrad.compile.opts.apply import Opt
 from nbgrad.devices.device import Device
 
 

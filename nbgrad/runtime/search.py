@@ -10,8 +10,8 @@ from itertools import chain
 from nbgrad.compile.ir.custom import Custom
 from nbgrad.compile.ir.dtype import Number
 from nbgrad.compile.ir.printing.kernel import show_array
+from nbgrad.compile.opts.apply import parse_opts, show_opts
 from nbgrad.compile.opts.axes import IllegalOpt
-from nbgrad.compile.opts.text import parse_opts, show_opts
 from nbgrad.compile.pipeline import compile_kernel
 from nbgrad.compile.recipes.neighbours import Opts, neighbours, other_recipes
 from nbgrad.compile.schedule import CompiledKernel, Schedule

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
-from nbgrad.compile.opts.text import parse_opts, show_opts
+from nbgrad.compile.opts.apply import parse_opts, show_opts
 from nbgrad.compile.rules.user import UserRule
 from nbgrad.compile.target import Options
 from nbgrad.devices import device, registry

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
+import warnings
+from collections.abc import Collection, Hashable, Iterable
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 from nbgrad.compile.ir.dtype import Number
 from nbgrad.compile.ir.node import Node, Scalar
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.size import Size
 from nbgrad.devices.registry import open_device
-from nbgrad.devices.sharding.group import Group
+from nbgrad.devices.sharding.group import DeviceGroup
 from nbgrad.runtime.executable import Executable, Plan
 from nbgrad.runtime.guest import GuestExecutable
 from nbgrad.runtime.settings import Settings
-from nbgrad.tensor.growth import warn_of_growing_sizes
 from nbgrad.tensor.placement import input_splits
 from nbgrad.tensor.structure import Description, Row, build, key_of_graph, number_types, unbind
-from nbgrad.tensor.value import tick
+from nbgrad.tensor.value import Value, tick
 
 _MOST_GRAPHS, _MOST_ROWS, _MOST_BINDINGS = 1024, 500_000, 16
 _MOST_CONSTANT_SETS = 16
@@ -40,10 +41,10 @@ class KnownGraph:
         self.rows, self.numbers, self.executable = rows, description.numbers, executable
         #: Which of the numbers a launch passes, each with its dtype. The others are compiled in.
         self.passed = {which: dtype for which, dtype in enumerate(number_types(rows)) if which in varying}
-        self.inputs = [position for position, row in enumerate(rows) if row[0] is Op.INPUT]
+        self.inputs = [position for position, row in enumerate(rows) if row.op is Op.INPUT]
         self.readers = [0] * len(rows)
         for row in rows:
-            for position in row[4:]:
+            for position in row.inputs:
                 self.readers[position] += 1
         self.used = 0
         self._stored: list[int] | None = None
@@ -54,7 +55,7 @@ class KnownGraph:
         """The positions that the schedule stores anyway. A constant operand has no shape, so it cannot be one."""
         if self._stored is None:
             binary, leaves = self.executable.binary, (Op.INPUT, Op.CONSTANT, Op.VARIABLE)
-            self._stored = sorted({at for at in binary.homes if self.rows[at][0] not in leaves} | {*binary.outputs})
+            self._stored = sorted({at for at in binary.homes if self.rows[at].op not in leaves} | {*binary.outputs})
         return self._stored
 
     def scalars(self, numbers: list[Number]) -> list[Number] | None:
@@ -76,7 +77,7 @@ class KnownGraph:
         needed, stored, inputs = bytearray(held), set(self.stored), set(self.inputs)
         for position in range(len(needed) - 1, -1, -1):
             if needed[position] and position not in stored:
-                for operand in self.rows[position][4:]:
+                for operand in self.rows[position].inputs:
                     needed[operand] = True
         keep = frozenset([position for position in stored if needed[position]]).union(saved)
         donated = frozenset(slot for slot, position in enumerate(self.inputs) if not needed[position])
@@ -132,7 +133,7 @@ def _executable(
 ) -> Executable:
     structure = rows, description.outputs, sizes, description.numbers.copy(), varying
     graph, home = partial(lambda *given: build(*given)[0], *structure), open_device(device)
-    if isinstance(home, Group):
+    if isinstance(home, DeviceGroup):
         if settings.guest and any(name.partition(":")[0] != settings.guest for name in device):
             raise RuntimeError(f"tensors on {device} are computed there, not on {settings.guest}: shard them over it")
         from nbgrad.runtime.distributed.executable import ShardedExecutable, on_group
@@ -148,7 +149,7 @@ def _executable(
 def _constants_for_rules(description: Description, settings: Settings) -> tuple[Number, ...] | None:
     """A user's rule for x·2 should fire even after x·3 has run, so under such rules a graph's first few sets of numbers
     are part of its key, and stay constants."""
-    seen = _numbers_seen(hash(tuple([row[:2] for row in description.rows])), settings.options.rules)
+    seen = _numbers_seen(hash(tuple([(row.op, row.dtype) for row in description.rows])), settings.options.rules)
     numbers = tuple(description.numbers)
     if len(seen) < _MOST_CONSTANT_SETS:
         seen.add(numbers)
@@ -171,3 +172,37 @@ def _make_room(rows: int) -> None:
     if len(_graphs) >= _MOST_GRAPHS or rows > _MOST_ROWS:
         for key, _ in sorted(_graphs.items(), key=lambda item: item[1].used)[: len(_graphs) // 4 + 1]:
             del _graphs[key]
+
+
+#: More programs than a network needs for its batch sizes, training and evaluation.
+_MANY = 12
+
+_has_warned = False
+
+
+def warn_of_growing_sizes(values: Iterable[Value]) -> None:
+    """Call it with the values of each graph that is about to be compiled. It warns once in a process."""
+    global _has_warned
+    if _has_warned:
+        return
+    # One line may make many layers of a network, so what is counted is the set of its sizes in each graph.
+    found: dict[Hashable, tuple[Value, set[Size]]] = {}
+    for value in [x for x in values if x.op is Op.COMPOSITE and x.arg.name in ("matmul", "conv")]:
+        shape = value.shape
+        for axis, size in enumerate(shape):
+            found.setdefault((value.origin[:2], shape[:axis], shape[axis + 1 :]), (value, set()))[1].add(size)
+    for product, (value, sizes) in found.items():
+        (seen := _sizes_seen(product)).add(frozenset(sizes))
+        if len(seen) >= _MANY:
+            _has_warned, origin = True, value.located
+            advice = (
+                f"the product on {origin.place} has had {_MANY} sizes along one axis, and each is compiled anew. "
+                "Pad to a few sizes, or slice to a Variable's value, for which one program serves every size."
+            )
+            warnings.warn_explicit(advice, UserWarning, origin.filename, origin.line or 0)
+            return
+
+
+@lru_cache(maxsize=4096)
+def _sizes_seen(product: Hashable) -> set[frozenset[Size]]:
+    return set()

@@ -15,8 +15,8 @@ from nbgrad.compile.ir.graph import Composite
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import Shape
 from nbgrad.tensor.dtypes import dtypes
-from nbgrad.tensor.mode import mode, setting
-from nbgrad.tensor.primitives import Rule, record, with_gradient
+from nbgrad.tensor.mode import mode
+from nbgrad.tensor.primitives import GradientRule, record, with_gradient
 from nbgrad.tensor.structure import build, describe
 from nbgrad.tensor.tensor import Tensor, handle, value_in
 from nbgrad.tensor.value import Value
@@ -26,13 +26,13 @@ Function = TypeVar("Function", bound=Callable[..., Tensor])
 
 class Definition(NamedTuple):
     function: Callable[..., Tensor]
-    gradient: Rule | None
+    gradient: GradientRule | None
 
 
 definitions: dict[str, Definition] = {}
 
 
-def composite(name: str, gradient: Rule | None = None) -> Callable[[Function], Function]:
+def composite(name: str, gradient: GradientRule | None = None) -> Callable[[Function], Function]:
     """Make a composite of a function, whose positional arguments are tensors and whose keywords are hashable.
 
     Sizes that may be symbolic go in the keyword `sizes`. It must depend on its arguments alone, and must not write,
@@ -80,8 +80,12 @@ def _expand(
     name: str, parameters: tuple[tuple[str, Any], ...], types: tuple[tuple[DType, Shape], ...], *defaults: DType
 ) -> tuple[Composite, dict[Any, bool]]:
     expanding = _Expanding()
-    with setting(trace=expanding, inlines=True, origin=(None,)):
+    outside = mode.trace, mode.inlines
+    try:
+        mode.trace, mode.inlines = expanding, True
         slots = [Value(Op.INPUT, dtype, shape, (), None, "NULL") for dtype, shape in types]
         result = definitions[name].function(*map(handle, slots), **dict(parameters))
+    finally:
+        mode.trace, mode.inlines = outside
     _, rows, outputs, numbers = describe([value_in(result)], slots)
     return Composite(name, parameters, build(rows, outputs, (), numbers, ())[0].results[0]), expanding.comparisons

@@ -129,6 +129,7 @@ def floating(dtype: DType) -> DType:
     return dtype if dtype.is_float else dtypes.default_float
 
 
+@cache
 def accumulator(dtype: DType) -> DType:
     """The dtype in which sums are made: 32 bits at least."""
     if dtype.itemsize >= 4:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import Shape
 from nbgrad.tensor.symbolic import value_of
-from nbgrad.tensor.tensor import Step
+from nbgrad.tensor.tensor import ViewOp
 
 
 class Layout(NamedTuple):
@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     def _moving(self) -> list[tuple[int, int]]:
         return [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
 
-    def after(self, step: Step) -> Layout | None:
+    def after(self, step: ViewOp) -> Layout | None:
         """The layout of a view of this one, or None where PyTorch would make a copy."""
         shape, strides = tuple(map(value_of, step.shape)), self.strides
         match step.op:

@@ -14,7 +14,7 @@ from nbgrad.tensor.structure import Row
 from nbgrad.tensor.value import Mark, Value
 
 
-class Run(NamedTuple):
+class Realisation(NamedTuple):
     """One realisation. Its `watched` positions are its inputs and the values that outlived it."""
 
     time: int
@@ -25,12 +25,12 @@ class Run(NamedTuple):
 
 
 #: A run, and a position in it.
-Cut = tuple[Run, int]
+Provenance = tuple[Realisation, int]
 
 
-def note_run(
-    time: int, rows: Sequence[Row], watched: Sequence[int], values: Sequence[Value], first: Run | None = None
-) -> Run:
+def note_realisation(
+    time: int, rows: Sequence[Row], watched: Sequence[int], values: Sequence[Value], first: Realisation | None = None
+) -> Realisation:
     """Record that a run reads what the run `first` did and then `values`, which stand at the `watched` positions."""
     serials, computed = ([], []) if first is None else (first.serials.copy(), first.computed.copy())
     for value in values:
@@ -38,7 +38,7 @@ def note_run(
         computed.append(value.cut[0].time if value.cut else 0)
         if not value.consumed:
             value.consumed = time
-    return tuple.__new__(Run, (time, rows, watched, serials, computed))  # its constructor is slower
+    return tuple.__new__(Realisation, (time, rows, watched, serials, computed))  # its constructor is slower
 
 
 def may_depend(value: Value, target: Value) -> bool:
@@ -48,7 +48,7 @@ def may_depend(value: Value, target: Value) -> bool:
     run, position = value.cut
 
     def operands(position: int) -> Sequence[int]:
-        op, dtype, _, _, *inputs = run.rows[position]
+        op, dtype, _, _, inputs = run.rows[position]
         return inputs if dtype.is_float and op is not Mark.DETACH else ()
 
     ancestors = set(in_order([position], operands))

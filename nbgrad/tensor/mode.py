@@ -11,7 +11,7 @@ from nbgrad.runtime.origin import Origin
 from nbgrad.runtime.overrides import Override
 
 
-class Mode(threading.local):
+class ThreadState(threading.local):
     tracking = True  # operations on tracked tensors get a history
     saving = True  # and those histories hold on to what a realisation stores
     #: What `vmap` and `jit` put here is told of the operations that are recorded meanwhile.
@@ -25,7 +25,7 @@ class Mode(threading.local):
     origin: tuple[Any, ...] | None = None
 
 
-mode = Mode()
+mode = ThreadState()
 
 
 class setting(Override):
@@ -35,7 +35,7 @@ class setting(Override):
         super().__init__()
         self._given = changes
 
-    def _changes(self) -> tuple[Mode, dict[str, Any]]:
+    def _changes(self) -> tuple[ThreadState, dict[str, Any]]:
         return mode, self._given
 
 
@@ -46,5 +46,5 @@ class Tracking(Override, ContextDecorator):
         super().__init__()
         self._tracking, self._saving = tracking, saving
 
-    def _changes(self) -> tuple[Mode, dict[str, Any]]:
+    def _changes(self) -> tuple[ThreadState, dict[str, Any]]:
         return mode, {"tracking": self._tracking, "saving": self._saving and mode.saving}

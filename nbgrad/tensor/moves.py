@@ -12,10 +12,11 @@ from nbgrad.compile.ir.op import Op
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.device import copy_to
 from nbgrad.devices.registry import open_device
-from nbgrad.devices.sharding.group import Group
+from nbgrad.devices.sharding.group import DeviceGroup
 from nbgrad.devices.sharding.shards import Cut, Shards
-from nbgrad.tensor.lineage import note_run
+from nbgrad.tensor.lineage import note_realisation
 from nbgrad.tensor.placement import split_along
+from nbgrad.tensor.structure import Row
 from nbgrad.tensor.symbolic import value_of
 from nbgrad.tensor.value import Mark, Value, tick
 
@@ -62,13 +63,13 @@ def _copy(move: Value) -> None:
     owner = source.owner
     assert owner is not None and owner.buffer is not None
     buffer: Buffer
-    if isinstance(device := open_device(move.device), Group):
+    if isinstance(device := open_device(move.device), DeviceGroup):
         split, itemsize = split_along(move, move.arg.axis), move.dtype.itemsize
         parts = split and Cut(split, tuple(map(value_of, move.shape)), itemsize)
         buffer = Shards.copy_of(owner.buffer, device, move.shape, itemsize, parts, move.arg.may_differ)
     else:
         buffer = copy_to(device, owner.buffer)
-    rows = (Op.INPUT, move.dtype, move.shape, None), (Mark.MOVE, move.dtype, move.shape, move.device, 0)
+    rows = Row(Op.INPUT, move.dtype, move.shape, None, ()), Row(Mark.MOVE, move.dtype, move.shape, move.device, (0,))
     path = in_order([source], lambda value: () if value is owner or value.op is Mark.DETACH else value.inputs)
-    cut = note_run(tick(), rows, [0] * len(path), path), 1
+    cut = note_realisation(tick(), rows, [0] * len(path), path), 1
     move.buffer, move.op, move.inputs, move.arg, move.cut = buffer, Op.INPUT, (), None, cut

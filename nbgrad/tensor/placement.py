@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nbgrad.compile.ir.log import untraced
+from nbgrad.compile.ir.log import unlogged
 from nbgrad.compile.ir.node import in_order
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.rewrite import Rewriter
@@ -18,7 +18,7 @@ from nbgrad.compile.rules.tensors import tensors
 from nbgrad.compile.sharding.distribute import carry_device_axis
 from nbgrad.compile.sharding.parts import split_of
 from nbgrad.devices.sharding.shards import Shards
-from nbgrad.tensor.structure import build, describe, unbind
+from nbgrad.tensor.structure import Row, build, describe, unbind
 from nbgrad.tensor.symbolic import value_of
 from nbgrad.tensor.value import Mark, Value
 
@@ -72,12 +72,12 @@ def split_of_value(value: Value) -> Split | None:
     rows, variables = unbind(description.rows)
     graph, _ = build(rows, description.outputs, variables.values(), description.numbers, ())
     sharding = Sharding(len(value.device), input_splits(description.values, rows))
-    with untraced():
+    with unlogged():
         result = Rewriter(tensors)(graph.results[0])
         return split_of(carry_device_axis([result], sharding)[result])
 
 
-def input_splits(values: Sequence[Value], rows: Sequence[tuple[object, ...]]) -> tuple[Split | None, ...]:
+def input_splits(values: Sequence[Value], rows: Sequence[Row]) -> tuple[Split | None, ...]:
     """How each input of a described graph is split."""
-    inputs = (value for value, row in zip(values, rows, strict=True) if row[0] is Op.INPUT)
+    inputs = (value for value, row in zip(values, rows, strict=True) if row.op is Op.INPUT)
     return tuple(None if value.op is Mark.ABSENT else split_of_value(value) for value in inputs)

@@ -20,14 +20,14 @@ from nbgrad.tensor.history import History
 from nbgrad.tensor.mode import mode
 from nbgrad.tensor.placement import Destination, settled
 from nbgrad.tensor.symbolic import Bound, from_size, holds, same, to_shape, to_size
-from nbgrad.tensor.tensor import Step, Tensor, handle, value_in
+from nbgrad.tensor.tensor import Tensor, ViewOp, handle, value_in
 from nbgrad.tensor.value import Mark, Value
 
 Sizes = Iterable[Size]
 _MOVE = Mark.MOVE
 
 #: `rule(gradient, result, *operands)` gives each operand's gradient, or None where it has none.
-Rule = Callable[..., Sequence[Tensor | None]]
+GradientRule = Callable[..., Sequence[Tensor | None]]
 
 
 def record(op: Op | Mark, dtype: DType, shape: Shape, operands: Sequence[Tensor], arg: Any = None) -> Tensor:
@@ -62,14 +62,14 @@ def _way_to(device: str) -> str:
     return ".shard(world())" if getattr(device, "link", None) else f".shard({device!r})".replace("'", '"')
 
 
-def derive(x: Tensor, step: Step) -> Tensor:
+def derive(x: Tensor, step: ViewOp) -> Tensor:
     """The values that a step takes from x, in a tensor that is no view."""
     if step.op is Op.GATHER:
         return record(Op.GATHER, x.dtype, step.shape, (x, index_of(step)))
     return record(step.op, x.dtype, step.shape, (x,), step.arg)
 
 
-def index_of(step: Step) -> Tensor:
+def index_of(step: ViewOp) -> Tensor:
     """The position that `select` was given. A step holds it as a value, so later writes to it do not move the view."""
     if mode.trace is not None and step.arg.serial < mode.trace.start:
         mode.trace.obstacle = "it writes to the base of a view that a tensor index made outside it"
@@ -77,10 +77,10 @@ def index_of(step: Step) -> Tensor:
 
 
 def _view(x: Tensor, op: Op | Mark, shape: Shape, arg: Any = None) -> Tensor:
-    return view_by(x, Step(op, shape, arg, mode.tracking))
+    return view_by(x, ViewOp(op, shape, arg, mode.tracking))
 
 
-def view_by(x: Tensor, step: Step) -> Tensor:
+def view_by(x: Tensor, step: ViewOp) -> Tensor:
     view = derive(x, step)
     view._parent, view._step = x, step
     if x._views is None:
@@ -96,7 +96,7 @@ def show(shape: Sizes) -> str:
 
 
 def valid_shape(given: Sizes) -> Shape:
-    shape = to_shape(given)
+    shape = tuple([size if type(size) is int else to_size(size) for size in given])
     for size in shape:
         if size < 0 if isinstance(size, int) else holds(operator.lt, size, 0):
             raise RuntimeError(f"the shape {show(shape)} has a negative size")
@@ -425,7 +425,7 @@ def contiguous(x: Tensor) -> Tensor:
     return _view(x, Op.CONTIGUOUS, value_in(x).shape)
 
 
-def with_gradient(result: Tensor, operands: Sequence[Tensor], rule: Rule) -> Tensor:
+def with_gradient(result: Tensor, operands: Sequence[Tensor], rule: GradientRule) -> Tensor:
     """`result`, whose gradient goes to `operands` by `rule` and not through the operations that made it.
 
     `rule(gradient, result, *operands)` returns one gradient, or None, for each operand. It must reach tensors only

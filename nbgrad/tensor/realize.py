@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import os
+import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from weakref import ref
 
@@ -15,8 +17,7 @@ from nbgrad.devices.sharding.names import worlds
 from nbgrad.runtime import launch, settings
 from nbgrad.runtime.executable import Executable
 from nbgrad.tensor.compiled import find
-from nbgrad.tensor.donation import held_elsewhere
-from nbgrad.tensor.lineage import Run, note_run
+from nbgrad.tensor.lineage import Realisation, note_realisation
 from nbgrad.tensor.moves import last_moves, run_across_devices
 from nbgrad.tensor.structure import SpansDevices, describe
 from nbgrad.tensor.tensor import Tensor
@@ -101,7 +102,7 @@ def _run(outputs: list[Value]) -> None:
         plan, borrowed, watched = known.binding(held_elsewhere(values, known.readers), saved)
         prepared = plan.prepare([values[p].buffer for p in known.inputs], scalars)  # type: ignore[misc]
         shared.last_run = tick()
-        run = note_run(shared.last_run, known.rows, watched, [values[p] for p in watched])
+        run = note_realisation(shared.last_run, known.rows, watched, [values[p] for p in watched])
         bind = partial(_bind, values, plan.positions, borrowed, saved, run)
         launch.run(prepared, bind, lambda: [value.located for value in values], chosen.debug)
     finally:
@@ -113,7 +114,7 @@ def _bind(
     positions: Sequence[int],
     borrowed: list[int],
     saved: tuple[int, ...],
-    run: Run,
+    run: Realisation,
     results: Sequence[Buffer],
 ) -> None:
     """Give the computed values their buffers. Doing it twice does no harm."""
@@ -129,3 +130,23 @@ def _bind(
     for position in saved:
         if (link := values[position].history) and (history := link()):
             history.saved = values[position]
+
+
+def _others(things: Sequence[object], known: Iterable[int]) -> Iterable[int]:
+    return map(operator.sub, map(sys.getrefcount, things), known)
+
+
+def _self_test() -> Callable[[int], bool]:
+    """Find what counts as held on this interpreter. If counting does not work as expected, everything does."""
+    things = [object(), object()]
+    extra = things[1]
+    alone, shared = _others(things, (0, 0))
+    return alone.__lt__ if shared == alone + 1 and extra is not None else lambda count: True
+
+
+_is_held = _self_test()
+
+
+def held_elsewhere(things: Sequence[object], known: Iterable[int]) -> bytes:
+    """For each of some things, whether it has more references than that of the list and the `known` number."""
+    return bytes(map(_is_held, map(operator.sub, map(sys.getrefcount, things), known)))

@@ -24,7 +24,7 @@ def repeated(step: Callable[[Tensor, Tensor], Tensor], state: Tensor, count: int
         description = describe([value_in(step(state, handle(number)))], [first, number])
         known, scalars, _ = find(description, device, settings.current())
         owners = [
-            value.owner for value, row in zip(description.values, description.rows, strict=True) if row[0] is Op.INPUT
+            value.owner for value, row in zip(description.values, description.rows, strict=True) if row.op is Op.INPUT
         ]
         buffers, plan = [owner.buffer for owner in owners if owner and owner.buffer], known.executable.plan()
         for position in range(count):

@@ -22,11 +22,19 @@ from nbgrad.runtime.cache import key_of
 from nbgrad.tensor.symbolic import resize, substitute
 from nbgrad.tensor.value import Mark, Value
 
-#: One value: its op, dtype, shape and argument, then the positions of its inputs.
-Row = tuple[Any, ...]
-
 _NOT_PLAIN = frozenset({Op.CONSTANT, Op.VARIABLE, Op.SLICE, Op.UPDATE, Mark.CUSTOM, Mark.ABSENT, Mark.MOVE})
+_WITH_SIZES = frozenset({Op.SLICE, Op.UPDATE, Op.PAD, Op.CHECK, Mark.SIZE})  # in their arguments
 _STRUCTURAL = frozenset({0, 1, -1, math.inf, -math.inf})  # what algebra can do something with
+
+
+class Row(NamedTuple):
+    """One value, with its inputs as positions."""
+
+    op: Op | Mark
+    dtype: DType
+    shape: Shape
+    arg: Any
+    inputs: tuple[int, ...]
 
 
 class SpansDevices(Exception):
@@ -43,11 +51,11 @@ class Description(NamedTuple):
 def describe(outputs: Sequence[Value], given: Sequence[Value] = ()) -> Description:
     """The graph under `outputs`. Any values that are `given` count as its first inputs, however they were made."""
     positions: dict[Value, int] = {}
-    position_of = positions.__getitem__
+    position_of, new_row = positions.__getitem__, tuple.__new__  # Row's own constructor is slower
     rows: list[Row] = []
     for value in given:
         positions[value] = len(rows)
-        rows.append((Op.INPUT, value.dtype, value.shape, None))
+        rows.append(Row(Op.INPUT, value.dtype, value.shape, None, ()))
     numbers: list[Number] = []
     stack: list[Any] = [*outputs[::-1]]
     while stack:
@@ -76,7 +84,7 @@ def describe(outputs: Sequence[Value], given: Sequence[Value] = ()) -> Descripti
                 numbers += arg.starts
                 arg = Strided((), arg.steps)
         positions[value] = len(rows)
-        rows.append((op, value.dtype, value.shape, arg, *map(position_of, value.inputs)))
+        rows.append(new_row(Row, (op, value.dtype, value.shape, arg, tuple(map(position_of, value.inputs)))))
     return Description(list(positions), tuple(rows), tuple(map(position_of, outputs)), numbers)
 
 
@@ -94,19 +102,21 @@ def unbind(rows: tuple[Row, ...]) -> tuple[tuple[Row, ...], dict[Node, Node]]:
             unbound[bound] = Node(Op.VARIABLE, INDEX, (), Scalar(name, low, high))
         return unbound[bound]
 
-    size = cache(lambda given: substitute(given, variable))
+    has_symbolic_shapes = any(Symbolic in map(type, row.shape) for row in rows)
+    size = cache(lambda given: given if type(given) is int else substitute(given, variable))
 
     @cache  # a network has few different operations
-    def operation(op: Op | Mark, dtype: DType, shape: Shape, arg: Any) -> Row:
-        return op, dtype, tuple(map(size, shape)), resize(op, arg, size)
+    def operation(op: Op | Mark, dtype: DType, shape: Shape, arg: Any) -> tuple[Any, ...]:
+        has_sizes = op in _WITH_SIZES or (op is Op.COMPOSITE and has_symbolic_shapes)
+        return op, dtype, tuple(map(size, shape)), resize(op, arg, size) if has_sizes else arg
 
-    return tuple([operation(*row[:4]) + row[4:] for row in rows]), unbound
+    return tuple([Row._make((*operation(*what), inputs)) for *what, inputs in rows]), unbound
 
 
 def number_types(rows: Sequence[Row], variables_only: bool = False) -> list[Any]:
     """The dtype of each of the numbers that some rows leave out. With `variables_only`, the constants' are None."""
     types: list[DType | None] = []
-    for op, dtype, _, arg, *_ in [row for row in rows if row[0] in _NOT_PLAIN]:
+    for op, dtype, _, arg, _ in [row for row in rows if row.op in _NOT_PLAIN]:
         if op is Op.VARIABLE or (op is Op.CONSTANT and arg is None):
             types.append(None if variables_only and op is Op.CONSTANT else dtype)
         elif (op is Op.SLICE or op is Op.UPDATE) and not arg.starts:
@@ -122,8 +132,8 @@ def key_of_graph(
     varying: Collection[int],
 ) -> str:
     """A hash of the graph that `build` would make of these, which is the same in every process."""
-    operations: dict[Row, int] = {}  # a network has few different ones, so each is spelled only once
-    wiring = [(operations.setdefault(row[:4], len(operations)), row[4:]) for row in rows]
+    operations: dict[object, int] = {}  # a network has few different ones, so each is spelled only once
+    wiring = [(operations.setdefault((*what,), len(operations)), inputs) for *what, inputs in rows]
     constants = [None if which in varying else number for which, number in enumerate(numbers)]
     return key_of(list(operations), repr((wiring, outputs, constants)), list(sizes))
 
@@ -156,7 +166,7 @@ def build(
             else:
                 yield int(start)
 
-    for op, dtype, shape, arg, *positions in rows:
+    for op, dtype, shape, arg, positions in rows:
         inputs = tuple([nodes[position] for position in positions])
         if op is Op.INPUT:
             node = Node(op, dtype, (), next(slots), shape)

@@ -28,7 +28,7 @@ else:
     Families = object
 
 
-class Step(NamedTuple):
+class ViewOp(NamedTuple):
     """How a view is derived from its parent."""
 
     op: Op | Mark
@@ -87,7 +87,7 @@ class Tensor(Families, metaclass=_TensorType):
     _requires_grad: builtins.bool | None = None  # what the user asked for; True makes it a parameter
     _grad: Tensor | None = None
     _parent: Tensor | None = None
-    _step: Step
+    _step: ViewOp
     _views: dict[builtins.int, ref[Tensor]] | None = None
     _layout: Layout | None = None  # if it was a view, and is not dense, though its base is gone
     _written: builtins.int = 0  # when

@@ -25,7 +25,7 @@ from nbgrad.tensor.mode import mode
 
 if TYPE_CHECKING:
     from nbgrad.tensor.history import History
-    from nbgrad.tensor.lineage import Cut
+    from nbgrad.tensor.lineage import Provenance
 
 
 class Mark(Enum):
@@ -99,7 +99,7 @@ class Value:
         self.buffer: Buffer | None = None
         self.history: ref[History] | None = None
         self.consumed = 0  # when a realisation first read it
-        self.cut: Cut | None = None  # set by the realisation that dropped its inputs
+        self.cut: Provenance | None = None  # set by the realisation that dropped its inputs
         self.serial = tick()
 
         #: An `Origin`'s first fields, as a plain tuple, which is quicker to make.

@@ -13,11 +13,10 @@ from weakref import ref
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import product
 from nbgrad.tensor import primitives
-from nbgrad.tensor.donation import held_elsewhere
 from nbgrad.tensor.history import History
 from nbgrad.tensor.layout import Layout, dense
 from nbgrad.tensor.mode import Tracking, mode
-from nbgrad.tensor.realize import shared
+from nbgrad.tensor.realize import held_elsewhere, shared
 from nbgrad.tensor.tensor import Tensor, announce_change, family, value_in
 from nbgrad.tensor.value import Mark, Value, tick
 

@@ -218,7 +218,9 @@ class Mapping:
         return primitives.record(op, value.dtype, shape, operands, arg)
 
 
-def _whole_gradients(rule: primitives.Rule, gradient: Tensor, result: Tensor, *operands: Tensor) -> list[Tensor | None]:
+def _whole_gradients(
+    rule: primitives.GradientRule, gradient: Tensor, result: Tensor, *operands: Tensor
+) -> list[Tensor | None]:
     """A rule's gradients, each in its operand's own shape, since broadcasting would misplace the batch axis."""
     parts = zip(rule(gradient, result, *operands), operands, strict=True)
     return [None if part is None else sum_to(part, operand) for part, operand in parts]

@@ -6,9 +6,8 @@ import math
 from nbgrad.compile.ir.combiner import ARGMAX, MAXIMUM, SUM
 from nbgrad.compile.ir.dtype import BFLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.opts.apply import apply_opt
+from nbgrad.compile.opts.apply import Opt, apply_opt
 from nbgrad.compile.opts.axes import IllegalOpt
-from nbgrad.compile.opts.text import Opt
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.target import TARGETS, Options
 from tests.compile import graphs as g

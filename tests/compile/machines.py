@@ -13,7 +13,7 @@ BASELINE = Target("baseline", "x86_64-unknown-linux-gnu", "x86-64", "+sse2", 16,
 MACHINES = {"host": host_target()}
 if host_target().triple.startswith("x86_64"):
     MACHINES["baseline"] = replace(BASELINE, triple=host_target().triple)
-if host_target().has("avx512f"):
+if "avx512f" in host_target().extensions:
     MACHINES["avx2"] = replace(TARGETS["avx2"], triple=host_target().triple)
 
 

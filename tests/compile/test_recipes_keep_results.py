@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from nbgrad.compile.ir.kernel_check import check_kernel
+from nbgrad.compile.ir.kernel import check_kernel
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.target import CPU_TARGETS, Options
 from nbgrad.runtime.executable import Executable

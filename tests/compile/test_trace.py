@@ -1,6 +1,6 @@
 import pytest
 
-from nbgrad.compile.ir.log import tracing, untraced
+from nbgrad.compile.ir.log import logging_rewrites, unlogged
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
 from nbgrad.compile.ir.printing.loops import procedure_lines
 from nbgrad.compile.pipeline import compile_graph, lower
@@ -12,7 +12,7 @@ TARGET = TARGETS["avx2"]
 
 
 def traced(case, **options):
-    with tracing() as trace:
+    with logging_rewrites() as trace:
         return trace, compile_graph(case.graph, TARGET, Options(**options))
 
 
@@ -39,7 +39,7 @@ def test_steps_lead_from_graph_to_source_also_when_the_kernel_is_cached():
 
 
 def test_nothing_is_recorded_inside_untraced():
-    with tracing() as trace, untraced():
+    with logging_rewrites() as trace, unlogged():
         compile_graph(case_of("softmax", (3, 5, 7)).graph, TARGET, Options())
     assert trace.steps == []
 
@@ -49,7 +49,7 @@ def test_every_operation_can_be_found_after_every_pass(name):
     case = case_of(name, (13, 37, 7))
     ops = ELEMENTWISE | {Op.REDUCE, Op.SCAN, Op.SCATTER}
     wanted = {position for position, node in enumerate(case.graph.nodes) if node.op in ops}
-    with tracing() as trace:
+    with logging_rewrites() as trace:
         (call,) = compile_graph(case.graph, TARGET, Options()).calls
         for level, procedure in lower(call.kernel.optimised, TARGET, ()):
             found = trace.origins_of(node for _, nodes in procedure_lines(procedure) for node in nodes)

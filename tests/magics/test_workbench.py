@@ -15,7 +15,7 @@ from IPython.core.error import UsageError
 
 from nbgrad import Tensor, capture, compare
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.rules.algebra import contraction
+from nbgrad.compile.rules.algebra import fma_formation
 
 MAGICS = ["kernel", "schedule", "rewrites", "timings", "tune", "compare"]
 NEEDS_GRAPHVIZ = pytest.mark.needs("glib-2.0", "Xext", "Xrender")
@@ -97,7 +97,7 @@ def test_a_rule_that_raises_ends_the_trace(notebook, monkeypatch):
     def broken(node):
         raise ArithmeticError("this rule is broken")
 
-    monkeypatch.setitem(contraction.by_op, Op.ADD, [broken])
+    monkeypatch.setitem(fma_formation.by_op, Op.ADD, [broken])
     outcome = notebook("%%rewrites --noopt\nTensor([1.0] * 419) * Tensor([2.0] * 419) + 3")
     assert str(outcome.error) == "this rule is broken"
     text = outcome.bundles[0]["text/plain"]

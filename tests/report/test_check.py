@@ -9,7 +9,7 @@ from nbgrad.compile import pipeline
 from nbgrad.compile.ir.combiner import SUM
 from nbgrad.compile.ir.dtype import FLOAT16, FLOAT32, FLOAT64, INT32
 from nbgrad.compile.ir.graph import Allowed
-from nbgrad.compile.ir.log import tracing
+from nbgrad.compile.ir.log import logging_rewrites
 from nbgrad.compile.ir.loops import For, with_inner
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
@@ -79,7 +79,7 @@ def test_a_wrong_pass_is_named(monkeypatch):
 
     monkeypatch.setattr(pipeline, "hoist", stop_early)
     case = case_of("matmul", (3, 5, 7))
-    with tracing():  # which keeps the broken kernel out of the caches
+    with logging_rewrites():  # which keeps the broken kernel out of the caches
         program = compiled(case, optimise=False)
         (call,) = program.schedule.calls
     (check,) = checks_of(case, with_last_kernel(program, call.kernel))

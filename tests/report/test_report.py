@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from nbgrad import Context, GlobalCounters, Tensor, Variable, capture, jit
-from nbgrad.compile.opts.text import parse_opts
+from nbgrad.compile.opts.apply import parse_opts
 
 
 def realised(*shape):

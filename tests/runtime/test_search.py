@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from nbgrad import Context, Device, Tensor, Variable, capture, jit
+from nbgrad.compile.opts.apply import parse_opts, show_opts
 from nbgrad.compile.opts.axes import IllegalOpt
-from nbgrad.compile.opts.text import parse_opts, show_opts
 from nbgrad.runtime import pins, search
 from nbgrad.runtime.trial import Trial
 from tests.oracle import assert_close, sample

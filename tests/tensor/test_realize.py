@@ -234,7 +234,7 @@ def test_a_forked_child_computes():
 
 
 def test_a_product_that_keeps_growing_warns_once(monkeypatch, recwarn):
-    monkeypatch.setattr("nbgrad.tensor.growth._has_warned", False)
+    monkeypatch.setattr("nbgrad.tensor.compiled._has_warned", False)
     with Context(DEV="NULL"):
         weights, rows, taps, layer = Tensor.ones(3, 2), Tensor.empty(16, 3), Tensor.empty(2, 2, 3), nn.Linear(3, 2)
     for length in range(1, 17):

@@ -71,7 +71,7 @@ def give_to_threads(body: Body, target: Target) -> Body:
             f"{target.gpu.threads}. Use more blocks with fewer threads, or give each thread a lang.range of work."
         )
     own = {array for array in arrays if array.memory is not Memory.SHARED}
-    return on_a_grid(_Block(thread, own).program(body, _Unsettled()), axes, thread, {}, target.gpu)
+    return on_a_grid(_ThreadBlock(thread, own).program(body, _Unsettled()), axes, thread, {}, target.gpu)
 
 
 @dataclass
@@ -100,7 +100,7 @@ def _shared(arrays: set[Array]) -> set[Array]:
 
 
 @dataclass(frozen=True)
-class _Block:
+class _ThreadBlock:
     thread: Axis
     own: set[Array]  # each thread has a copy of these
 

@@ -54,14 +54,14 @@ def tiles_on_threads(body: Body, target: Target) -> Body:
     tiles = [array for array in allocated(body) if array.memory is Memory.ACCUMULATOR]
     wanted = max((-(-largest(array.shape[0]) // _ROWS) for array in tiles), default=_MOST_WARPS)
     warps = max(min(wanted, _MOST_WARPS, gpu.threads // WARP), -(-thread_count(body) // WARP))
-    return _Block(warps, gpu).statements(body)
+    return _Fragments(warps, gpu).statements(body)
 
 
 def _is_registers(array: Array) -> bool:
     return array.memory is Memory.ACCUMULATOR
 
 
-class _Block:
+class _Fragments:
     def __init__(self, warps: int, gpu: Gpu) -> None:
         self.warps, self.gpu = warps, gpu
         self.thread = Axis("tile.thread", warps * WARP)

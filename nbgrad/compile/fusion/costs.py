@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from nbgrad.compile.ir.graph import beneath
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import ELEMENTWISE, TRANSCENDENTAL, Op
 from nbgrad.compile.ir.size import capacity
@@ -23,10 +22,9 @@ MOST_PARTS = 16
 #: Each reshape that cuts across axes doubles the size of the index arithmetic, so a copy is made after this many.
 MOST_RESHAPES = 5
 
-#: Movement that only renumbers elements, and so costs nothing.
-VIEWS = frozenset({Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.WINDOW, Op.CONTIGUOUS})
-
-_COSTS = {
+#: What one element costs, given its operands.
+COSTS = {
+    **dict.fromkeys(Op, 0),
     **dict.fromkeys(ELEMENTWISE, 1),
     **dict.fromkeys(TRANSCENDENTAL, 20),
     **dict.fromkeys((Op.DIV, Op.SQRT, Op.FLOOR_DIV, Op.MOD, Op.TRUNC_DIV, Op.REM), 4),
@@ -35,21 +33,5 @@ _COSTS = {
 }
 
 
-def own_cost(node: Node) -> int:
-    """What one element costs, given its operands."""
-    return _COSTS.get(node.op, 0)
-
-
 def terms_of(reduce: Node) -> int:
     return capacity(reduce.inputs[0].shape) // max(capacity(reduce.shape), 1)
-
-
-def narrow_form(node: Node) -> Node | None:
-    """The value that a node only widens, and perhaps transposes, if that is all that it does."""
-    is_widening = node.op is Op.CAST and node.inputs[0].dtype.itemsize < node.dtype.itemsize
-    return beneath(node.inputs[0], (Op.RESHAPE, Op.PERMUTE)) if is_widening else None
-
-
-def stored_form(node: Node) -> Node:
-    """The node whose buffer also serves this one: a reshape has its source's bytes."""
-    return beneath(node, (Op.RESHAPE, Op.CONTIGUOUS))

@@ -6,14 +6,13 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 
-from nbgrad.compile.fusion.costs import stored_form
-from nbgrad.compile.fusion.kernels import Group
+from nbgrad.compile.fusion.kernels import FusionGroup
 from nbgrad.compile.fusion.stages import WRITES, Root, writes_parts
 from nbgrad.compile.ir.combiner import Combiner
-from nbgrad.compile.ir.graph import Reduction, Strided
+from nbgrad.compile.ir.graph import Reduction, Strided, stored_form
 from nbgrad.compile.ir.kernel import STATUS, Array, Fold, Kernel, Loop, Memory, Stage, Write
 from nbgrad.compile.ir.linear import linear_form
-from nbgrad.compile.ir.log import carry_origins, current_trace
+from nbgrad.compile.ir.log import carry_origins, current_log
 from nbgrad.compile.ir.node import Axis, Folding, Node, Role, walk
 from nbgrad.compile.ir.op import ELEMENTWISE, MOVEMENT, Op
 from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter
@@ -34,7 +33,7 @@ class Piece:
     updates: bool
 
 
-def cut(group: Group, known: dict[Hashable, Piece]) -> tuple[Piece, list[Node], Node | None]:
+def cut(group: FusionGroup, known: dict[Hashable, Piece]) -> tuple[Piece, list[Node], Node | None]:
     """A group as a piece, the graph nodes that are its inputs, and the one that its first output starts as.
 
     `known` has the pieces that were cut before, by their structure, since most layers of a network are alike.
@@ -52,12 +51,12 @@ def cut(group: Group, known: dict[Hashable, Piece]) -> tuple[Piece, list[Node], 
         for x in order
     ]
     key = tuple(rows), *[(numbers[root.node], _title(root)) for root in group.roots], len(group.stored)
-    if key not in known or current_trace():
+    if key not in known or current_log():
         known[key] = _piece(group, _as_read(group, order, outside), base is not None)
     return known[key], sources, base
 
 
-def _piece(group: Group, sources: dict[Node, Node], updates: bool) -> Piece:
+def _piece(group: FusionGroup, sources: dict[Node, Node], updates: bool) -> Piece:
     inputs = [
         Array(name, node.dtype, view.shape, Memory.INPUT)
         for name, (node, view) in zip(_letters(), sources.items(), strict=False)
@@ -83,7 +82,7 @@ def _input(array: Array) -> Node:
     return Node(Op.INPUT, array.dtype, (), array, array.shape)
 
 
-def _as_read(group: Group, order: list[Node], sources: set[Node]) -> dict[Node, Node]:
+def _as_read(group: FusionGroup, order: list[Node], sources: set[Node]) -> dict[Node, Node]:
     """Each source, with the shape to see it in: a reshape's, if it is only ever read through that one."""
     readers: dict[Node, set[Node]] = {node: set() for node in order if node in sources}
     for node in order:
@@ -102,7 +101,7 @@ def _regroups(node: Node) -> bool:
     return node.op is Op.RESHAPE and [n for n in node.shape if n != 1] != [n for n in node.inputs[0].shape if n != 1]
 
 
-def _stored_base(group: Group, sources: set[Node]) -> Node | None:
+def _stored_base(group: FusionGroup, sources: set[Node]) -> Node | None:
     node = group.stored[0].node if group.stored else None
     return (
         stored_form(node.inputs[0])

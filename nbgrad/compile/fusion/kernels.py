@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 from nbgrad.compile.fusion import costs
 from nbgrad.compile.fusion.stages import Reason, Root, Use
+from nbgrad.compile.ir.graph import narrow_form
 from nbgrad.compile.ir.node import Node, walk
 from nbgrad.compile.ir.op import Op
 
 
 @dataclass(eq=False)
-class Group:
+class FusionGroup:
     """What one kernel computes."""
 
     stored: list[Root]  # written together, by its last stage
@@ -43,16 +44,16 @@ class Group:
         return sum(len(root.members) for root in self.roots)
 
 
-def group_stages(roots: list[Root], fuse: bool, together: Sequence[Node], most_arguments: int) -> list[Group]:
+def group_stages(roots: list[Root], fuse: bool, together: Sequence[Node], most_arguments: int) -> list[FusionGroup]:
     """The kernels, in an order in which they can run. `together` are the nodes that `fuse()` was called on."""
     insisted = set(walk((x for node in together for x in node.inputs), stop=lambda node: node.op is Op.CONTIGUOUS))
-    home: dict[Root, Group] = {}
-    groups: list[Group] = []
+    home: dict[Root, FusionGroup] = {}
+    groups: list[FusionGroup] = []
     for root in reversed(roots):
         readers = list(dict.fromkeys(home[use.root] for use in root.uses))
         root.reason = root.reason or _reason_to_store(root, readers, root.node in insisted, most_arguments)
         if root.reason:
-            groups.append(Group([root]))
+            groups.append(FusionGroup([root]))
             home[root] = groups[-1]
         else:
             readers[0].scratch.insert(0, root)
@@ -61,7 +62,7 @@ def group_stages(roots: list[Root], fuse: bool, together: Sequence[Node], most_a
     return _attach_checks(_merge_siblings(groups, most_arguments) if fuse else groups, most_arguments)
 
 
-def _reason_to_store(root: Root, readers: list[Group], is_insisted: bool, most_arguments: int) -> Reason | None:
+def _reason_to_store(root: Root, readers: list[FusionGroup], is_insisted: bool, most_arguments: int) -> Reason | None:
     """Why a stage cannot be scratch space in the kernel that reads it."""
     node, first = root.node, next(iter(root.uses)).root
     if len(readers) > 1:
@@ -87,12 +88,12 @@ def _reason_to_store(root: Root, readers: list[Group], is_insisted: bool, most_a
 def _uses_of(root: Root) -> Iterator[tuple[Use, float]]:
     """Each with its reads. Whoever reads a widened copy of a value counts as reading the value."""
     for use, reads in root.uses.items():
-        yield from use.root.uses.items() if costs.narrow_form(use.root.node) is root.node else [(use, reads)]
+        yield from use.root.uses.items() if narrow_form(use.root.node) is root.node else [(use, reads)]
 
 
-def _merge_siblings(groups: list[Group], most_arguments: int) -> list[Group]:
+def _merge_siblings(groups: list[FusionGroup], most_arguments: int) -> list[FusionGroup]:
     """Let a pointwise result be one more write of an earlier kernel that has its operands at hand."""
-    merged: list[Group] = []
+    merged: list[FusionGroup] = []
     made_by: dict[Node, int] = {}
     read_by: dict[Node, int] = {}
     for group in groups:
@@ -110,7 +111,7 @@ def _merge_siblings(groups: list[Group], most_arguments: int) -> list[Group]:
     return merged
 
 
-def _can_share_loops(root: Root, group: Group, most_arguments: int) -> bool:
+def _can_share_loops(root: Root, group: FusionGroup, most_arguments: int) -> bool:
     host = group.stored[0]
     return (
         root.reduce is None
@@ -123,10 +124,10 @@ def _can_share_loops(root: Root, group: Group, most_arguments: int) -> bool:
     )
 
 
-def _attach_checks(groups: list[Group], most_arguments: int) -> list[Group]:
+def _attach_checks(groups: list[FusionGroup], most_arguments: int) -> list[FusionGroup]:
     """Make each check the opening stage of the next kernel that gathers or scatters, so that it costs no launch."""
-    result: list[Group] = []
-    waiting: list[Group] = []
+    result: list[FusionGroup] = []
+    waiting: list[FusionGroup] = []
     for group in groups:
         if group.stored[0].is_check:
             waiting.append(group)
@@ -143,5 +144,5 @@ def _attach_checks(groups: list[Group], most_arguments: int) -> list[Group]:
     return result + [_alone(check) for check in waiting]
 
 
-def _alone(check: Group) -> Group:
-    return Group([], check.scratch, check.stored)
+def _alone(check: FusionGroup) -> FusionGroup:
+    return FusionGroup([], check.scratch, check.stored)

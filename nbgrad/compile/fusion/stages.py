@@ -9,12 +9,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from nbgrad.compile.fusion import costs
-from nbgrad.compile.fusion.costs import VIEWS, stored_form
 from nbgrad.compile.fusion.unpacking import unpacked_values
 from nbgrad.compile.ir.dtype import INDEX
-from nbgrad.compile.ir.graph import Contraction
+from nbgrad.compile.ir.graph import Contraction, narrow_form, stored_form
 from nbgrad.compile.ir.node import Node, walk
-from nbgrad.compile.ir.op import ELEMENTWISE, Op
+from nbgrad.compile.ir.op import ELEMENTWISE, VIEWS, Op
 from nbgrad.compile.ir.size import Shape, capacity
 
 _LEAVES = (Op.CONSTANT, Op.VARIABLE, Op.IOTA)
@@ -122,7 +121,7 @@ def find_stages(outputs: Sequence[Node], faults: Sequence[Node], fuse: bool, mos
             if node.op in WRITES:
                 staged.update(_operands_that_read_the_base(node))
             # If this has to be stored, it should be in fewer bytes, and in a dtype that a tensor core takes.
-            if not reason and estimates[node].ends_reduction and (narrow := costs.narrow_form(node)) is not None:
+            if not reason and estimates[node].ends_reduction and (narrow := narrow_form(node)) is not None:
                 staged.add(narrow)
         divides, arguments = _divides(node), _possible_arguments(node)
         is_reduce, is_regular = node.op is Op.REDUCE, node.op not in _IRREGULAR
@@ -195,7 +194,7 @@ def _estimate(order: list[Node], asked: dict[Node, str]) -> dict[Node, _Estimate
     fused = {node for node in order if readers[node] == 1 and node not in asked and node.op is not Op.EXPAND}
     positional: set[Node] = set()
     for node in order:
-        cost = own = costs.own_cost(node)
+        cost = own = costs.COSTS[node.op]
         ends = is_reduce = node.op is Op.REDUCE
         for operand in fused.intersection(node.inputs):
             cost += estimates[operand].cost

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from nbgrad.compile.fusion.costs import VIEWS, own_cost
+from nbgrad.compile.fusion.costs import COSTS
 from nbgrad.compile.ir.node import Node
-from nbgrad.compile.ir.op import ELEMENTWISE, TRANSCENDENTAL, Op
+from nbgrad.compile.ir.op import ELEMENTWISE, TRANSCENDENTAL, VIEWS, Op
 from nbgrad.compile.ir.size import capacity
 
 _STEPS = (ELEMENTWISE | VIEWS | {Op.CONCATENATE}) - TRANSCENDENTAL - {Op.THREEFRY, Op.WINDOW, Op.CONTIGUOUS}
@@ -33,7 +33,7 @@ def unpacked_values(order: Sequence[Node], stored: Collection[Node]) -> set[Node
             continue
         if (
             all(x in costs for x in operands)
-            and (cost := own_cost(node) + sum(costs[x] for x in operands)) <= _MOST_COST
+            and (cost := COSTS[node.op] + sum(costs[x] for x in operands)) <= _MOST_COST
         ):
             costs[node] = cost
             if not of_bytes.isdisjoint(operands):

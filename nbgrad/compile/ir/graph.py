@@ -252,3 +252,14 @@ def _is_inside(strided: Strided, part: Shape, whole: Shape) -> bool:
         if known and 0 not in part and not all(end in range(size) for end in (start, start + (count - 1) * step)):  # type: ignore[arg-type]
             return False
     return True
+
+
+def narrow_form(node: Node) -> Node | None:
+    """The value that a node only widens, and perhaps transposes, if that is all that it does."""
+    is_widening = node.op is Op.CAST and node.inputs[0].dtype.itemsize < node.dtype.itemsize
+    return beneath(node.inputs[0], (Op.RESHAPE, Op.PERMUTE)) if is_widening else None
+
+
+def stored_form(node: Node) -> Node:
+    """The node whose buffer also serves this one: a reshape has its source's bytes."""
+    return beneath(node, (Op.RESHAPE, Op.CONTIGUOUS))

@@ -11,7 +11,7 @@ from functools import lru_cache, wraps
 
 from nbgrad.compile.ir.dtype import INDEX
 from nbgrad.compile.ir.linear import LinearForm, factors, is_nonnegative, linear_form, margin, product_term
-from nbgrad.compile.ir.log import untraced
+from nbgrad.compile.ir.log import unlogged
 from nbgrad.compile.ir.node import FALSE, TRUE, ZERO, Node, constant
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.rewrite import Rewriter, Rule, Rules, leaving_out, rules_left_out
@@ -22,7 +22,7 @@ indices = Rules()
 @lru_cache(maxsize=4096)
 def canonical_index(index: Node) -> Node:
     """An index after all of these rules, whatever is switched off."""
-    with untraced(), leaving_out(frozenset()):
+    with unlogged(), leaving_out(frozenset()):
         return Rewriter(indices)(index)
 
 

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 
-from nbgrad.compile.ir.bounds import Bounds
 from nbgrad.compile.ir.dtype import INDEX
-from nbgrad.compile.ir.node import Axis, Node, constant
+from nbgrad.compile.ir.node import Axis, Bounds, Node, conjuncts, constant
 from nbgrad.compile.ir.op import Op
 
 
@@ -174,3 +173,8 @@ def margin(comparison: Node) -> LinearForm:
 
 def is_index_comparison(node: Node) -> bool:
     return node.op in (Op.LT, Op.LE) and node.inputs[0].dtype is INDEX
+
+
+def facts_in(condition: Node) -> list[LinearForm]:
+    """Forms that are ≥ 0 wherever a condition holds."""
+    return [margin(part) for part in conjuncts(condition) if is_index_comparison(part)]

@@ -1,6 +1,6 @@
 """The record of a compilation: each step that changed the program, and which of the user's operations it came from.
 
-Nothing is recorded unless a `tracing()` block is open, so a trace is a second compilation, made on request.
+Nothing is recorded unless a `logging_rewrites()` block is open, so a log is a second compilation, made on request.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class Step:
 
 
 @dataclass
-class Trace:
+class RewriteLog:
     """The steps so far. `origins` is a side table, because one interned node can serve many call sites."""
 
     steps: list[Step] = field(default_factory=list)
@@ -75,33 +75,33 @@ class Trace:
         return frozenset().union(*(self.origins.get(node, ()) for node in walk(roots)))
 
 
-_current: ContextVar[Trace | None] = ContextVar("trace", default=None)
-current_trace = _current.get
+_current: ContextVar[RewriteLog | None] = ContextVar("log", default=None)
+current_log = _current.get
 
 
 @contextmanager
-def tracing(only: frozenset[int] | None = None) -> Iterator[Trace]:
+def logging_rewrites(only: frozenset[int] | None = None) -> Iterator[RewriteLog]:
     """Record what is compiled inside the block."""
-    trace = Trace(only=only)
-    with _recording_to(trace):
-        yield trace
+    log = RewriteLog(only=only)
+    with _recording_to(log):
+        yield log
 
 
 def if_wanted(kernel: int) -> AbstractContextManager[None]:
-    """Record nothing inside the block if the trace leaves this kernel out."""
-    trace = current_trace()
-    is_left_out = trace is not None and trace.only is not None and kernel not in trace.only
-    return _recording_to(None if is_left_out else trace)
+    """Record nothing inside the block if the log leaves this kernel out."""
+    log = current_log()
+    is_left_out = log is not None and log.only is not None and kernel not in log.only
+    return _recording_to(None if is_left_out else log)
 
 
-def untraced() -> AbstractContextManager[None]:
+def unlogged() -> AbstractContextManager[None]:
     """Record nothing inside the block: it is for trying things out."""
     return _recording_to(None)
 
 
 @contextmanager
-def _recording_to(trace: Trace | None) -> Iterator[None]:
-    token = _current.set(trace)
+def _recording_to(log: RewriteLog | None) -> Iterator[None]:
+    token = _current.set(log)
     try:
         yield
     finally:
@@ -110,24 +110,24 @@ def _recording_to(trace: Trace | None) -> Iterator[None]:
 
 def begin_kernel(name: str, origins: frozenset[int]) -> None:
     """Name the kernel that the following steps belong to."""
-    if trace := current_trace():
-        trace.kernel, trace.kernel_origins = name, origins
+    if log := current_log():
+        log.kernel, log.kernel_origins = name, origins
 
 
-def begin_stage(name: str) -> None:
+def begin_pass(name: str) -> None:
     """Name the pass that the following steps belong to."""
-    if trace := current_trace():
-        trace.stage = name
+    if log := current_log():
+        log.stage = name
 
 
 def carry_origins(old: Node, *new: Node) -> None:
     """Say that these expressions, made by something other than a rule, stand for `old`."""
-    if trace := current_trace():
+    if log := current_log():
         for node in new:
-            trace.carry(old, node)
+            log.carry(old, node)
 
 
 def record_step(rule: str, reason: str, old: object, new: object) -> None:
     """Record a change that is not a rewrite rule."""
-    if (trace := current_trace()) and old != new:
-        trace.record(rule, reason, old, new)
+    if (log := current_log()) and old != new:
+        log.record(rule, reason, old, new)

@@ -127,3 +127,5 @@ COMPARISONS = _span(Op.LT, Op.NE)
 TRANSCENDENTAL = _span(Op.EXP, Op.ERF) | {Op.POW}
 MOVEMENT = _span(Op.RESHAPE, Op.CONCATENATE)
 GRAPH_ONLY = _span(Op.INPUT, Op.CONTIGUOUS)
+#: Movement that only renumbers elements, and so costs nothing.
+VIEWS = frozenset({Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.WINDOW, Op.CONTIGUOUS})

@@ -11,7 +11,7 @@ from itertools import filterfalse
 from typing import TypeVar
 
 from nbgrad.compile.ir.dtype import Family
-from nbgrad.compile.ir.log import current_trace
+from nbgrad.compile.ir.log import current_log
 from nbgrad.compile.ir.node import Axis, Node, walk
 from nbgrad.compile.ir.op import Op
 
@@ -95,18 +95,18 @@ class Rewriter:
     """
 
     def __init__(self, rules: Rules, replacements: Mapping[Node, Node] | None = None, quiet: bool = False) -> None:
-        self.trace = trace = current_trace()
+        self.log = log = current_log()
         self.rules = rules.without(names) if (names := rules_left_out()) else rules
         self.done: dict[Node, Node] = dict(replacements or {})
         self.quiet = quiet
         #: An expression with none of these operations is left as it is.
         self._wanted = rules.triggers if replacements is None else -1
-        if trace:
+        if log:
             for old, new in self.done.items():
-                trace.carry(old, new)
+                log.carry(old, new)
 
     def __call__(self, root: Node) -> Node:
-        done, by_op, trace, wanted = self.done, self.rules.by_op, self.trace, self._wanted
+        done, by_op, log, wanted = self.done, self.rules.by_op, self.log, self._wanted
         if root in done or not root.contents & wanted:
             return done.setdefault(root, root)
         stack, is_done, result_of = [root], done.__contains__, done.__getitem__
@@ -126,15 +126,15 @@ class Rewriter:
             else:
                 inputs = tuple(map(result_of, node.inputs))
                 rebuilt = node if inputs == node.inputs else node.with_inputs(inputs)
-                if trace and rebuilt is not node:
-                    trace.carry(node, rebuilt)
+                if log and rebuilt is not node:
+                    log.carry(node, rebuilt)
                 for rule in by_op.get(node.op, ()):
                     if (result := rule(rebuilt)) is not None and result is not rebuilt:
                         break
                 else:
                     done[node] = rebuilt
                     continue
-                if trace:
+                if log:
                     self._record(rule, rebuilt, result)
                 if self.rules.once or result in done:
                     done[node] = result if self.rules.once else done[result]
@@ -146,13 +146,13 @@ class Rewriter:
         return done[root]
 
     def _record(self, rule: Rule, old: Node, new: Node) -> None:
-        assert self.trace
-        self.trace.carry(old, new)
+        assert self.log
+        self.log.carry(old, new)
         for operand in old.inputs:  # one that the rule took apart, as fma does a product
             if operand.inputs and operand not in new.inputs and set(operand.inputs) <= set(new.inputs):
-                self.trace.carry(operand, new)
+                self.log.carry(operand, new)
         if not self.quiet:
-            self.trace.record(rule.__name__, equation_of(rule), old, new, rule)
+            self.log.record(rule.__name__, equation_of(rule), old, new, rule)
 
 
 def _loop_error(waiting: dict[Node, tuple[Node, Rule]], repeated: Node | None) -> RewriteLoop:
@@ -173,22 +173,22 @@ class Substitution:
 
     def __init__(self, values: Mapping[Axis, Node], then: Rules) -> None:
         self.axes = frozenset(values)
-        self.tidy = Rewriter(then, quiet=True)
-        self.done = {axis.node: self.tidy(value) for axis, value in values.items()}
+        self.simplifier = Rewriter(then, quiet=True)
+        self.done = {axis.node: self.simplifier(value) for axis, value in values.items()}
 
     def __call__(self, root: Node) -> Node:
-        done, axes, tidy = self.done, self.axes, self.tidy
+        done, axes, simplifier = self.done, self.axes, self.simplifier
         if root in done:
             return done[root]
         for node in walk([root], stop=lambda node: node in done or axes.isdisjoint(node.axes)):
             if node in done:
                 continue
             if axes.isdisjoint(node.axes):
-                done[node] = tidy.done[node] = node
+                done[node] = simplifier.done[node] = node
                 continue
             rebuilt = node.with_inputs(tuple(map(done.__getitem__, node.inputs)))
-            if tidy.trace:
-                tidy.trace.carry(node, rebuilt)
-            result = done[node] = tidy(rebuilt) if node.op in tidy.rules.by_op else rebuilt
-            tidy.done[result] = result
+            if simplifier.log:
+                simplifier.log.carry(node, rebuilt)
+            result = done[node] = simplifier(rebuilt) if node.op in simplifier.rules.by_op else rebuilt
+            simplifier.done[result] = result
         return done[root]

@@ -9,7 +9,7 @@ from itertools import groupby
 from nbgrad.compile.ir.combiner import SUM
 from nbgrad.compile.ir.kernel import Kernel, Loop, Mode, Stage
 from nbgrad.compile.ir.node import Role
-from nbgrad.compile.opts.loops import split
+from nbgrad.compile.opts.axes import split
 
 #: One accumulator takes up to LONGEST terms. A longer sum is cut into blocks of about BLOCK, and so on up.
 LONGEST, BLOCK = 2048, 256

@@ -10,13 +10,12 @@ from dataclasses import replace
 
 from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import Array, Mode
-from nbgrad.compile.ir.linear import LinearForm, is_nonnegative, linear_form
+from nbgrad.compile.ir.linear import LinearForm, facts_in, is_nonnegative, linear_form
 from nbgrad.compile.ir.loops import Body, For, If, Statement, Store, map_expressions, with_inner
 from nbgrad.compile.ir.node import Axis, Node, all_of
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.rewrite import Rewriter, Rules
 from nbgrad.compile.ir.size import index_of
-from nbgrad.compile.lower.assumptions import facts_in
 
 
 def protect_loads(body: Body, facts: tuple[LinearForm, ...] = (), lane: Axis | None = None) -> Body:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count, takewhile
 
-from nbgrad.compile.fusion.costs import own_cost
+from nbgrad.compile.fusion.costs import COSTS
 from nbgrad.compile.ir.dtype import INDEX
 from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import STATUS, Array, Guard, Kernel, Loop, Memory, Mode, Stage, Tail, Write
@@ -168,7 +168,7 @@ class _Builder:
             return (Section("epilogue", self.loops(tile, self.write(stage, totals), guards)),)
         loops = _in_output_order(stage, tile)
         copies = math.prod(loop.axis.limit for loop in tile if loop.mode is Mode.UNROLLED)
-        cost = sum(own_cost(node) for node in walk(stage.results) if node.dtype is not INDEX)
+        cost = sum(COSTS[node.op] for node in walk(stage.results) if node.dtype is not INDEX)
         spill: Body = ()
         if copies > 4 and (guards or loops != list(tile) or copies * cost > _LIGHT_EPILOGUE):
             loops = [Loop(loop.axis) if loop.mode is Mode.UNROLLED else loop for loop in loops]

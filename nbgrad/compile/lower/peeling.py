@@ -6,11 +6,13 @@ without it.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from nbgrad.compile.ir.dtype import INDEX
 from nbgrad.compile.ir.indices import simplify_index
-from nbgrad.compile.ir.kernel import Array, Mode, loads_in
-from nbgrad.compile.ir.linear import LinearForm, is_index_comparison, margin
+from nbgrad.compile.ir.kernel import Array, Mode, Transform, loads_in
+from nbgrad.compile.ir.linear import LinearForm, is_index_comparison, is_nonnegative, linear_form, margin
 from nbgrad.compile.ir.loops import (
     Body,
     For,
@@ -25,8 +27,8 @@ from nbgrad.compile.ir.loops import (
 )
 from nbgrad.compile.ir.node import TRUE, Axis, Node, all_of, conjuncts
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.rewrite import Substitution
-from nbgrad.compile.lower.assumptions import assuming, tidy
+from nbgrad.compile.ir.rewrite import Rewriter, Rules, Substitution
+from nbgrad.compile.rules.algebra import simplify
 
 #: Each peeled test doubles the code inside it, so only this many nest. Any others stay as they are.
 _MOST_PEELED = 3
@@ -51,7 +53,7 @@ def _loop(loop: For, peels: int) -> Body:
     if trips.bounds.high <= 0:
         return ()
     if trips.equals(1) and loop.mode is not Mode.THREADS:  # such a loop also says that every thread runs its body
-        return resolve_tails(map_expressions(loop.body, Substitution({loop.axis: loop.start}, tidy)), peels)
+        return resolve_tails(map_expressions(loop.body, Substitution({loop.axis: loop.start}, simplify_masks)), peels)
     for test in _peelable(loop.body) if loop.mode is Mode.SERIAL and peels else ():
         whole = _at_worst(test, loop.body)
         if whole is not None and (cut := _iterations_while(whole, loop.axis)) is not None:
@@ -148,3 +150,36 @@ def _settled(body: Body, tests: list[Node]) -> Body:
     """Statements in which these tests are not to be peeled again."""
     marked = (replace(one, peel=False) if isinstance(one, If) and one.condition in tests else one for one in body)
     return tuple(with_inner(statement, lambda inner: _settled(inner, tests)) for statement in marked)
+
+
+masks = Rules()
+
+
+@masks.rule(Op.LOAD)
+def drop_true_mask(load: Node) -> Node | None:
+    """a[i if true] → a[i]"""
+    array = load.argument(Array)
+    return array.load(*load.inputs[:-1]) if load.inputs[len(array.shape) :] == (TRUE,) else None
+
+
+simplify_masks = simplify + masks
+
+
+def assuming(facts: Sequence[LinearForm]) -> Transform:
+    """A rewrite that is valid wherever all of `facts` are ≥ 0."""
+    rules = Rules()
+
+    @rules.rule(Op.LT, Op.LE)
+    def known_to_hold(node: Node) -> Node | None:
+        """a < b → true, where the loops around it make sure of that"""
+        return TRUE if is_index_comparison(node) and is_nonnegative(margin(node), facts) else None
+
+    @rules.rule(Op.MIN, Op.MAX)
+    def known_extreme(node: Node) -> Node | None:
+        """min(a, b) → a and max(a, b) → b, where the loops around it make sure that a ≤ b"""
+        for small, large in (node.inputs, node.inputs[::-1]) if node.dtype is INDEX else ():
+            if is_nonnegative(linear_form(large).plus(linear_form(small), -1), facts):
+                return small if node.op is Op.MIN else large
+        return None
+
+    return Rewriter(rules + simplify_masks)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbgrad.compile.ir.dtype import FLOAT32
-from nbgrad.compile.ir.kernel import Fold, Kernel, Loop, Mode, Stage, Tail
-from nbgrad.compile.ir.kernel_check import matrix_product
+from nbgrad.compile.ir.kernel import Fold, Kernel, Loop, Mode, Stage, Tail, matrix_product
 from nbgrad.compile.ir.log import carry_origins
 from nbgrad.compile.ir.matrix import WARP
 from nbgrad.compile.ir.node import TRUE, Axis, Node, Role, all_of, constant

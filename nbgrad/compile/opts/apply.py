@@ -3,17 +3,59 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from nbgrad.compile.ir.graph import InvalidProgram
-from nbgrad.compile.ir.kernel import Kernel
-from nbgrad.compile.ir.kernel_check import check_structure
+from nbgrad.compile.ir.kernel import Kernel, check_structure
 from nbgrad.compile.ir.log import record_step
 from nbgrad.compile.ir.rewrite import leaving_out
-from nbgrad.compile.opts import loops, masks, matrices, online, placement, stages, streaming
+from nbgrad.compile.opts import axes, masks, matrices, online, stages, streaming
 from nbgrad.compile.opts.axes import IllegalOpt
-from nbgrad.compile.opts.text import Opt
+
+MOST_OPTS = 1000
+
+_CALL = re.compile(r"(\w+)\s*\(([^()]*)\)[\s,;]*")
+_NAME = re.compile(r"[a-z_][a-z0-9_.]*")
+_AMOUNT = re.compile(r"[0-9]{1,18}")
+
+
+class Opt(NamedTuple):
+    """An action, with names and amounts for its arguments."""
+
+    action: str
+    arguments: tuple[str | int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.action}({', '.join(map(str, self.arguments))})"
+
+
+def show_opts(opts: Iterable[Opt]) -> str:
+    return " ".join(map(str, opts))
+
+
+def parse_opts(text: str) -> tuple[Opt, ...]:
+    """Read opts, in any letter case, with spaces, commas, semicolons or line ends between them."""
+    text = text.lower().lstrip("\ufeff").strip()
+    opts: list[Opt] = []
+    position = 0
+    while position < len(text):
+        if (call := _CALL.match(text, position)) is None:
+            raise IllegalOpt(f"cannot read {text[position : position + 40]!r} as an opt. One looks like split(i, 4).")
+        if len(opts) == MOST_OPTS:
+            raise IllegalOpt(f"a kernel takes at most {MOST_OPTS} opts.")
+        words = [word.strip() for word in call[2].split(",")] if call[2].strip() else []
+        opts.append(Opt(call[1], tuple(_argument(word, call[1]) for word in words)))
+        position = call.end()
+    return tuple(opts)
+
+
+def _argument(word: str, action: str) -> str | int:
+    if _NAME.fullmatch(word):
+        return word
+    if _AMOUNT.fullmatch(word) and int(word) > 0:
+        return int(word)
+    raise IllegalOpt(f"cannot read {word[:40]!r} in {action[:40]}(…): it must be a name or a positive whole number.")
 
 
 class Action(NamedTuple):
@@ -23,13 +65,13 @@ class Action(NamedTuple):
 
 
 ACTIONS = {
-    "split": Action(loops.split, "wnw?", "split(axis, amount) or split(axis, amount, peel|mask|pad)"),
-    "reorder": Action(loops.reorder, "ww+", "reorder(axis, axis, …)"),
-    "merge": Action(loops.merge, "ww", "merge(outer, inner)"),
-    "vectorize": Action(loops.vectorize, "w(nw?)?", "vectorize(axis) or vectorize(axis, lanes)"),
-    "unroll": Action(loops.unroll, "w(nw?)?", "unroll(axis) or unroll(axis, amount)"),
+    "split": Action(axes.split, "wnw?", "split(axis, amount) or split(axis, amount, peel|mask|pad)"),
+    "reorder": Action(axes.reorder, "ww+", "reorder(axis, axis, …)"),
+    "merge": Action(axes.merge, "ww", "merge(outer, inner)"),
+    "vectorize": Action(axes.vectorize, "w(nw?)?", "vectorize(axis) or vectorize(axis, lanes)"),
+    "unroll": Action(axes.unroll, "w(nw?)?", "unroll(axis) or unroll(axis, amount)"),
     "stage": Action(stages.stage, "w+", "stage(array) or stage(array, axis, …)"),
-    "place": Action(placement.place, "ww", "place(stage, axis) or place(stage, inline)"),
+    "place": Action(stages.place, "ww", "place(stage, axis) or place(stage, inline)"),
     "factor": Action(stages.factor, "wn?", "factor(axis) or factor(axis, amount)"),
     "skip": Action(masks.skip, "wnwn", "skip(row, rows, column, columns)"),
     "rescale": Action(online.rescale, "wn", "rescale(axis, amount)"),
@@ -37,7 +79,7 @@ ACTIONS = {
         matrices.tensorize, "wwwn?", "tensorize(row, column, term) or tensorize(row, column, term, depth)"
     ),
     "stream": Action(streaming.stream, "w", "stream(output)"),
-    "bind": Action(loops.bind, "ww?", "bind(axis, cores|blocks|threads)"),
+    "bind": Action(axes.bind, "ww?", "bind(axis, cores|blocks|threads)"),
 }
 
 

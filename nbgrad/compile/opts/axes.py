@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from nbgrad.compile.ir.kernel import Kernel, Loop, Mode, Stage
-from nbgrad.compile.ir.node import Axis, Node
+from nbgrad.compile.ir.combiner import SUM
+from nbgrad.compile.ir.indices import simplify_index
+from nbgrad.compile.ir.kernel import Guard, Kernel, Loop, Mode, Stage, Tail
+from nbgrad.compile.ir.node import TRUE, Axis, Node, Role
 from nbgrad.compile.ir.rewrite import Substitution
+from nbgrad.compile.ir.size import ceiling_division, index_of
 from nbgrad.compile.rules.algebra import simplify
 
 
@@ -59,3 +62,139 @@ def replace_everywhere(kernel: Kernel, values: Mapping[Axis, Node], loops: Mappi
 def bare_name(axis: Axis) -> str:
     """An axis's name without its stage's."""
     return axis.name.rpartition(".")[2]
+
+
+MOST_LANES = 64
+#: `vectorize` unrolls what is left of its axis if that is at most this many whole vectors: a register tile.
+FEW_VECTORS = 4
+
+
+def split(kernel: Kernel, axis: str, amount: int, tail: str = "peel") -> Kernel:
+    """for i in range(10)  →  for i0 in range(3): for i1 in range(4): if i0·4 + i1 < 10"""
+    stage, whole = find_serial_loop(kernel, axis)
+    if tail not in (tails := [tail.value for tail in Tail]):
+        raise IllegalOpt(f"{tail} is not a way to treat a tail. The ways are {', '.join(tails)}.")
+    if tail == "pad" and whole.role is not Role.PARALLEL:
+        raise IllegalOpt(
+            f"{axis} is {_why_not_parallel(stage, whole)}, so extra iterations would count. Use peel or mask."
+        )
+    if amount > max(whole.limit, 1 << 12):
+        raise IllegalOpt(f"{axis} has only {whole.limit} iterations.")
+    outer, inner = (
+        Axis(f"{axis}0", ceiling_division(whole.extent, amount), whole.role),
+        Axis(f"{axis}1", amount, whole.role),
+    )
+    position = outer.node * amount + inner.node
+    kernel = replace_everywhere(kernel, {whole: position}, {whole: (Loop(outer), Loop(inner))})
+    inside = simplify_index(position < index_of(whole.extent))
+    # A test that has lost both axes says only that the outer loop runs.
+    if inside is TRUE or (whole.role is Role.REDUCING and inside.axes.isdisjoint((outer, inner))):
+        return kernel
+    stage = kernel.stage_named(stage.name)
+    guard = Guard(inside, Tail(tail), limits_terms=whole.role is Role.REDUCING)
+    return kernel.with_stage(stage, replace(stage, guards=(*stage.guards, guard)))
+
+
+def reorder(kernel: Kernel, *axes: str) -> Kernel:
+    """for i: for j: for k  →  for k: for j: for i. The loops that are not named keep their places."""
+    found = [find_loop(kernel, name) for name in axes]
+    if len(set(axes)) != len(axes) or len(axes) < 2:
+        raise IllegalOpt("it takes two or more axes, each once.")
+    stage = found[0][0]
+    for other, loop in found:
+        if other is not stage:
+            raise IllegalOpt(f"{axes[0]} belongs to the stage {stage.name}, and {loop.axis.name} to {other.name}.")
+    moved = iter(loop for _, loop in found)
+    changed = replace(stage, loops=tuple(next(moved) if loop.axis.name in axes else loop for loop in stage.loops))
+    if changed.axes_that_are(Role.ORDERED) != (ordered := stage.axes_that_are(Role.ORDERED)):
+        names = ", ".join(axis.name for axis in ordered)
+        raise IllegalOpt(f"{names} must stay in that order: each iteration may depend on those before it.")
+    return kernel.with_stage(stage, changed)
+
+
+def merge(kernel: Kernel, outer: str, inner: str) -> Kernel:
+    """for i in range(3): for j in range(5)  →  for ij in range(15), with i = ij // 5 and j = ij % 5"""
+    (stage, first), (_, second) = find_serial_loop(kernel, outer), find_serial_loop(kernel, inner)
+    if stage.axes[stage.axes.index(first) + 1 :][:1] != (second,):
+        raise IllegalOpt(f"{inner} is not the loop just inside {outer}. reorder can put it there.")
+    if first.role is not second.role:
+        raise IllegalOpt(f"{outer} is {first.role.value} and {inner} is {second.role.value}.")
+    both, size = Axis(outer + bare_name(second), first.extent * second.extent, first.role), index_of(second.extent)
+    return replace_everywhere(
+        kernel, {first: both.node // size, second: both.node % size}, {first: (), second: (Loop(both),)}
+    )
+
+
+def unroll(kernel: Kernel, axis: str, amount: int | None = None, tail: str = "peel") -> Kernel:
+    """for i in range(2): f(i)  →  f(0); f(1)"""
+    kernel, axis = _split_first(kernel, axis, amount, tail)
+    stage, found = find_serial_loop(kernel, axis)
+    _require_constant(found, "unroll")
+    return kernel.with_stage(stage, _with_mode(stage, found, Mode.UNROLLED))
+
+
+def vectorize(kernel: Kernel, axis: str, amount: int | None = None, tail: str = "peel") -> Kernel:
+    """for j in range(16): out[j] = a[j] + 1  →  out[0:16] = a[0:16] + 1. The axis becomes the innermost."""
+    stage, whole = find_serial_loop(kernel, axis)
+    if whole.role is not Role.PARALLEL:
+        kind = stage.fold.combiner.name if stage.fold else ""
+        cure = f" factor({axis}, {amount or 16}) first gives each lane its own partial {kind}." if kind else ""
+        raise IllegalOpt(f"{axis} is {_why_not_parallel(stage, whole)}.{cure}")
+    if stage.loops[-1].mode is Mode.VECTOR:
+        raise IllegalOpt(f"{stage.loops[-1].axis.name} is already this stage's vector axis.")
+    if (amount or whole.limit) > MOST_LANES:
+        raise IllegalOpt(f"a vector has at most {MOST_LANES} lanes. vectorize({axis}, 16) splits the axis first.")
+    kernel, name = _split_first(kernel, axis, amount, tail)
+    stage, lanes = find_serial_loop(kernel, name)
+    _require_constant(lanes, "vectorize")
+    changed = replace(stage, loops=(*(loop for loop in stage.loops if loop.axis != lanes), Loop(lanes, Mode.VECTOR)))
+    if amount and name != axis and whole.extent in range(2 * amount, FEW_VECTORS * amount + 1, amount):
+        changed = _with_mode(changed, find_loop(kernel, f"{axis}0")[1].axis, Mode.UNROLLED)
+    return kernel.with_stage(stage, changed)
+
+
+def bind(kernel: Kernel, axis: str, to: str = "cores") -> Kernel:
+    """for i in range(8)  →  for i in cores(8). The axis moves out, to just inside any that are bound already.
+
+    On a GPU the same goes for blocks. An axis that is bound to threads stays where it is, so that a stage which is
+    placed outside it is computed once for the whole block.
+    """
+    stage, found = find_serial_loop(kernel, axis)
+    if to not in ("cores", "blocks", "threads"):
+        raise IllegalOpt("an axis can be bound to a CPU's cores, or to a GPU's blocks or threads.")
+    mode, one = Mode(to), to.removesuffix("s")
+    if found.role is not Role.PARALLEL:
+        amount = ", 2" if len(stage.axes_that_are(Role.REDUCING)) == 1 else ""
+        cure = f" factor({axis}{amount}) first gives each {one} its own partial result." if stage.fold else ""
+        raise IllegalOpt(f"{axis} is {_why_not_parallel(stage, found)}.{cure}")
+    if mode is Mode.THREADS:
+        _require_constant(found, "split")
+        return kernel.with_stage(stage, _with_mode(stage, found, mode))
+    if stage.within:
+        raise IllegalOpt(f"{stage.name} is computed inside {stage.within.name}, by whichever {one} runs that.")
+    bound = [loop for loop in stage.loops if loop.mode is mode]
+    others = [loop for loop in stage.loops if loop.mode is not mode and loop.axis != found]
+    return kernel.with_stage(stage, replace(stage, loops=(*bound, Loop(found, mode), *others)))
+
+
+def _split_first(kernel: Kernel, axis: str, amount: int | None, tail: str) -> tuple[Kernel, str]:
+    if amount is None or find_serial_loop(kernel, axis)[1].extent == amount:
+        return kernel, axis
+    return split(kernel, axis, amount, tail), f"{axis}1"
+
+
+def _with_mode(stage: Stage, axis: Axis, mode: Mode) -> Stage:
+    return replace(stage, loops=tuple(Loop(axis, mode) if loop.axis == axis else loop for loop in stage.loops))
+
+
+def _require_constant(axis: Axis, action: str) -> None:
+    if not isinstance(axis.extent, int):
+        raise IllegalOpt(
+            f"{axis.name} runs to {axis.extent}, known only at launch. {action}({axis.name}, 4) splits it first."
+        )
+
+
+def _why_not_parallel(stage: Stage, axis: Axis) -> str:
+    if axis.role is Role.ORDERED:
+        return "ordered: each iteration may depend on those before it"
+    return "summed over" if stage.fold and stage.fold.combiner is SUM else "reduced over"

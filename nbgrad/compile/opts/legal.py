@@ -7,13 +7,12 @@ from itertools import pairwise, product
 
 from nbgrad.compile.ir.dtype import FLOAT32
 from nbgrad.compile.ir.kernel import Array, Kernel, Memory, Mode, Stage
-from nbgrad.compile.ir.log import untraced
+from nbgrad.compile.ir.log import unlogged
 from nbgrad.compile.ir.node import Axis, Role
-from nbgrad.compile.opts.apply import ACTIONS, apply_opt
+from nbgrad.compile.opts.apply import ACTIONS, Opt, apply_opt
 from nbgrad.compile.opts.axes import IllegalOpt
 from nbgrad.compile.opts.limits import check_bindings
 from nbgrad.compile.opts.matrices import operand_dtype
-from nbgrad.compile.opts.text import Opt
 from nbgrad.compile.target import Target
 
 #: Amounts to split by: a register tile, and blocks for the caches.
@@ -27,7 +26,7 @@ _SKIPPED_TILE = 16
 def legal_opts(kernel: Kernel, target: Target) -> list[Opt]:
     """Sensible opts that `apply_opt` accepts for this kernel, and that change it, grouped by action."""
     candidates = dict.fromkeys(opt for stage in kernel.stages[::-1] for opt in _candidates(kernel, stage, target))
-    with untraced():
+    with unlogged():
         return [
             opt for action in ACTIONS for opt in candidates if opt.action == action and _changes(kernel, opt, target)
         ]

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 
 from nbgrad.compile.ir.grid import allocated, grid_of
-from nbgrad.compile.ir.kernel import Kernel, Memory, Mode
-from nbgrad.compile.ir.kernel_check import matrix_product
+from nbgrad.compile.ir.kernel import Kernel, Memory, Mode, matrix_product
 from nbgrad.compile.ir.loops import Procedure
 from nbgrad.compile.ir.matrix import WARP, Matrix
 from nbgrad.compile.opts.axes import IllegalOpt

@@ -9,8 +9,7 @@ from nbgrad.compile.ir.kernel import Array, Kernel, Loop, Memory, Mode, Stage
 from nbgrad.compile.ir.node import Node, constant
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter
-from nbgrad.compile.opts.axes import IllegalOpt, find_serial_loop
-from nbgrad.compile.opts.loops import split
+from nbgrad.compile.opts.axes import IllegalOpt, find_serial_loop, split
 
 Narrowed = dict[Array, Array]
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbgrad.compile.ir.kernel import Array, Kernel, Stage, loads_in
+from nbgrad.compile.ir.kernel import Array, Kernel, Memory, Mode, Stage, loads_in
 from nbgrad.compile.ir.node import Node, Role
-from nbgrad.compile.opts.text import Opt
+from nbgrad.compile.opts.apply import Opt
 from nbgrad.compile.recipes.contraction import Tiling, best_tiling, contraction, parts_for
 from nbgrad.compile.recipes.draft import Draft, points
 from nbgrad.compile.recipes.gpu.choose import gpu_recipe
@@ -14,8 +14,7 @@ from nbgrad.compile.recipes.gpu.on_cores import on_cores
 from nbgrad.compile.recipes.nesting import nest
 from nbgrad.compile.recipes.pointwise import pointwise
 from nbgrad.compile.recipes.reduction import best_reduction_axis, in_parts, reduction
-from nbgrad.compile.recipes.streaming import stream_outputs
-from nbgrad.compile.recipes.strides import arithmetic_cost, lanes_for, merge_short_axes
+from nbgrad.compile.recipes.strides import arithmetic_cost, lanes_for, merge_short_axes, stores_of, stride
 from nbgrad.compile.target import Target
 
 #: A stage with fewer points than this is left as it is.
@@ -29,8 +28,9 @@ def recipe(formula: Kernel, target: Target) -> tuple[tuple[Opt, ...], Kernel]:
         return gpu_recipe(formula, target)
     draft = Draft(formula, replace(target, features="") if target.gpu else target)  # OpenCL cannot reach masks
     for name in [stage.name for stage in reversed(formula.stages)]:
-        if any(stage.name == name for stage in draft.kernel.stages):  # unless it was inlined
-            nest(draft, name)
+        if stage := next((stage for stage in draft.kernel.stages if stage.name == name), None):  # unless it was inlined
+            if stage.within is None and stage.writes[0].array.memory is Memory.SCRATCH:
+                nest(draft, name)
             with draft.or_nothing():
                 _optimise(draft, name)
     if target.gpu:
@@ -102,3 +102,31 @@ def _comes_of_a_contraction(draft: Draft, operand: Node) -> bool:
                 return True
             sources |= stage.arrays_read
     return False
+
+
+_CACHE_LINE = 64
+
+
+def stream_outputs(draft: Draft) -> None:
+    """Where a kernel's arrays overflow the last cache, its first results are gone before anything can read them."""
+    kernel, room = draft.kernel, draft.target.level3_bytes
+    if not room or kernel.updates or sum(array.nbytes for array in (*kernel.inputs, *kernel.outputs)) < room * 3 // 4:
+        return
+    for stage in kernel.stages:
+        for write, store in zip(stage.writes, stores_of(stage), strict=True):
+            is_large = write.array in kernel.outputs and write.array.nbytes >= room // 2
+            if is_large and _fills_lines(stage, store):
+                draft.attempt("stream", write.array.name)
+
+
+def _fills_lines(stage: Stage, store: Node) -> bool:
+    """Whether the stores complete each cache line at once. Memory takes a part of a line very slowly."""
+    loops = [loop for loop in reversed(stage.loops) if loop.axis in store.axes]
+    if not loops or loops[0].mode is not Mode.VECTOR or stage.guards:
+        return False
+    run = 1
+    for loop in loops:
+        if stride(store, loop.axis) != run or not isinstance(loop.axis.extent, int):
+            break
+        run *= loop.axis.extent
+    return run * store.dtype.itemsize % _CACHE_LINE == 0

@@ -15,8 +15,7 @@ from typing import NamedTuple
 from nbgrad.compile.ir.kernel import Array, Memory, Stage, loads_in
 from nbgrad.compile.ir.node import Axis, Node, Role
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.recipes.cores import share, tasks_wanted
-from nbgrad.compile.recipes.draft import Draft, pieces, points
+from nbgrad.compile.recipes.draft import Draft, pieces, points, share, tasks_wanted
 from nbgrad.compile.recipes.pointwise import pointwise
 from nbgrad.compile.recipes.strides import (
     arithmetic_cost,

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nbgrad.compile.ir.kernel import Kernel
+from nbgrad.compile.opts.apply import Opt
 from nbgrad.compile.opts.legal import legal_opts
-from nbgrad.compile.opts.text import Opt
 from nbgrad.compile.recipes.choose import recipe
 from nbgrad.compile.target import Gpu, Target
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from nbgrad.compile.ir.kernel import Kernel, Memory, Mode, Stage
+from nbgrad.compile.ir.kernel import Kernel, Mode, Stage
 from nbgrad.compile.ir.node import Axis
 from nbgrad.compile.recipes.contraction import best_tiling
-from nbgrad.compile.recipes.cores import WORTH_SHARING
-from nbgrad.compile.recipes.draft import Draft, points
+from nbgrad.compile.recipes.draft import WORTH_SHARING, Draft, points
 from nbgrad.compile.recipes.pointwise import best_vector_axis
 from nbgrad.compile.recipes.reduction import best_reduction_axis
 from nbgrad.compile.recipes.strides import lanes_for
@@ -20,8 +19,6 @@ _TOLERATED = 1.35
 
 def nest(draft: Draft, name: str) -> None:
     stage = draft.stage(name)
-    if stage.within is not None or stage.writes[0].array.memory is not Memory.SCRATCH:
-        return
     # A few values for each of a reader's rows lose their vectors, but that is little beside the rows themselves.
     allowed = (
         _TOLERATED * _cost(draft, name)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from nbgrad.compile.ir.kernel import Mode, Stage
 from nbgrad.compile.ir.node import Axis, Role
-from nbgrad.compile.recipes.cores import share
-from nbgrad.compile.recipes.draft import Draft, points
+from nbgrad.compile.recipes.draft import Draft, points, share
 from nbgrad.compile.recipes.strides import (
     arithmetic_cost,
     fitted,
@@ -27,7 +26,7 @@ _WORTH_CHAINS = 250 * WORTH_CODE
 
 def tail_for(draft: Draft, axis: Axis, lanes: int) -> str:
     """Peeling doubles the code. A short loop does better with masks, where the machine has them."""
-    return "mask" if axis.limit < lanes or (draft.target.has("avx512f") and axis.limit < 8 * lanes) else "peel"
+    return "mask" if axis.limit < lanes or ("avx512f" in draft.target.extensions and axis.limit < 8 * lanes) else "peel"
 
 
 def best_vector_axis(stage: Stage, lanes: int) -> tuple[Axis | None, float]:

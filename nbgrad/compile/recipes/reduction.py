@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from nbgrad.compile.ir.kernel import Array, Mode, Stage, loads_in
 from nbgrad.compile.ir.node import Axis, Node, Role
-from nbgrad.compile.recipes.cores import share, tasks_wanted
-from nbgrad.compile.recipes.draft import Draft, even_size, pieces, points
+from nbgrad.compile.recipes.draft import Draft, even_size, pieces, points, share, tasks_wanted
 from nbgrad.compile.recipes.pointwise import WORTH_CODE, free_axes, tail_for
 from nbgrad.compile.recipes.strides import (
     arithmetic_cost,

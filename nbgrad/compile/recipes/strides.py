@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import pairwise
 
-from nbgrad.compile.fusion.costs import own_cost
+from nbgrad.compile.fusion.costs import COSTS
 from nbgrad.compile.ir.dtype import FLOAT64, INDEX
 from nbgrad.compile.ir.kernel import Array, Mode, Stage, loads_in
 from nbgrad.compile.ir.linear import linear_form
@@ -52,7 +52,7 @@ def vectors(axis: Axis, lanes: int) -> float:
 def arithmetic_cost(roots: Iterable[Node], inside: Axis | None = None) -> float:
     """The cost of some expressions, or of the part of them that cannot be hoisted out of the loop `inside`."""
     varying = (node for node in walk(roots) if inside is None or inside in node.axes)
-    return sum(own_cost(node) for node in varying if node.dtype is not INDEX) / 2
+    return sum(COSTS[node.op] for node in varying if node.dtype is not INDEX) / 2
 
 
 def access_cost(access: Node, axis: Axis | None, lanes: int) -> float:

@@ -13,8 +13,7 @@ from nbgrad.compile.ir.node import TRUE, Node
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import capacity
 from nbgrad.compile.render.c_values import lanes_of
-from nbgrad.compile.render.llvm import Function
-from nbgrad.compile.render.llvm_values import element_type, vector_of
+from nbgrad.compile.render.llvm import Function, element_type, vector_of
 from nbgrad.compile.target import Target
 
 _GLOBAL, _SHARED, _PRIVATE = (f"addrspace({number})" for number in (1, 3, 5))

@@ -16,7 +16,7 @@ from nbgrad.compile.binary import Source
 from nbgrad.compile.ir.dtype import INT64
 from nbgrad.compile.ir.grid import allocated, launched
 from nbgrad.compile.ir.kernel import Array, Memory, Write
-from nbgrad.compile.ir.log import current_trace
+from nbgrad.compile.ir.log import current_log
 from nbgrad.compile.ir.loops import Allocate, Barrier, Body, For, If, Let, Procedure, Section, Store, expressions_of
 from nbgrad.compile.ir.node import TRUE, Node, Scalar, walk
 from nbgrad.compile.ir.op import Op
@@ -76,8 +76,8 @@ class CLike(Values):
             writer.function(functions[-1], phase)
         heading = "\n\n".join(filter(None, [writer.prelude(), *writer.helpers.values()]))
         text = "\n".join([heading, *writer.lines]) + "\n"
-        if trace := current_trace():
-            trace.spelled[text] = {heading.count("\n") + 1 + at: node for at, node in writer.spelled.items()}
+        if log := current_log():
+            log.spelled[text] = {heading.count("\n") + 1 + at: node for at, node in writer.spelled.items()}
         return Source(text, tuple(functions), 0)
 
     # What a dialect says.

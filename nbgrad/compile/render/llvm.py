@@ -8,12 +8,19 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import MutableMapping
+from functools import cache, lru_cache
+from itertools import count
+
+import numpy as np
 
 from nbgrad.compile.binary import Source
-from nbgrad.compile.ir.dtype import BOOL
+from nbgrad.compile.interpret.elementwise import evaluate
+from nbgrad.compile.ir.dtype import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, DType
 from nbgrad.compile.ir.kernel import Array, Memory, Mode, Write
-from nbgrad.compile.ir.log import current_trace
+from nbgrad.compile.ir.linear import linear_form
+from nbgrad.compile.ir.log import current_log
 from nbgrad.compile.ir.loops import (
     Allocate,
     Barrier,
@@ -27,10 +34,287 @@ from nbgrad.compile.ir.loops import (
     expressions_of,
     statements_in,
 )
-from nbgrad.compile.ir.node import TRUE, Node, Scalar
+from nbgrad.compile.ir.node import TRUE, ZERO, Node, Scalar, walk
+from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import ALIGNMENT, aligned, capacity
-from nbgrad.compile.render.llvm_values import Instructions, element_type, vector_of
 from nbgrad.compile.target import Target
+
+# fmt: off
+_FLOAT = {
+    Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul", Op.DIV: "fdiv", Op.REM: "frem",
+    Op.LT: "fcmp olt", Op.LE: "fcmp ole", Op.EQ: "fcmp oeq", Op.NE: "fcmp une",
+}
+_UNSIGNED = {
+    Op.ADD: "add", Op.SUB: "sub", Op.MUL: "mul", Op.TRUNC_DIV: "udiv", Op.REM: "urem",
+    Op.AND: "and", Op.OR: "or", Op.XOR: "xor", Op.SHL: "shl", Op.SHR: "lshr",
+    Op.LT: "icmp ult", Op.LE: "icmp ule", Op.EQ: "icmp eq", Op.NE: "icmp ne",
+}
+_SIGNED = _UNSIGNED | {Op.TRUNC_DIV: "sdiv", Op.REM: "srem", Op.SHR: "ashr", Op.LT: "icmp slt", Op.LE: "icmp sle"}
+_INDEX = _SIGNED | {Op.ADD: "add nsw", Op.SUB: "sub nsw", Op.MUL: "mul nsw"}
+_FLOAT_INTRINSICS = {
+    Op.ABS: "fabs", Op.FLOOR: "floor", Op.CEIL: "ceil", Op.TRUNC: "trunc", Op.ROUND: "rint",
+    Op.SQRT: "sqrt", Op.FMA: "fmuladd",
+}
+# fmt: on
+#: What these are on a float32's bits.
+_ON_THE_SIGN = {Op.NEG: ("xor", -(1 << 31)), Op.ABS: ("and", (1 << 31) - 1)}
+
+
+@cache
+def element_type(dtype: DType, in_memory: bool = False) -> str:
+    """Narrow floats are held as their bits, and a bool takes a byte in memory."""
+    if dtype is FLOAT32 or dtype is FLOAT64:
+        return "float" if dtype is FLOAT32 else "double"
+    return "i1" if dtype is BOOL and not in_memory else f"i{dtype.bits}"
+
+
+def vector_of(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def _suffix(element: str, lanes: int) -> str:
+    """A type as the names of intrinsics spell it."""
+    return ("" if lanes == 1 else f"v{lanes}") + {"float": "f32", "double": "f64", "ptr": "p0"}.get(element, element)
+
+
+def _lanes(node: Node) -> int:
+    return node.shape[0] if node.shape else 1  # type: ignore[return-value]
+
+
+@lru_cache(maxsize=1024)
+def _literal(node: Node) -> str:
+    dtype, value = node.dtype, node.value
+    if dtype is BOOL:
+        return "true" if value else "false"
+    if dtype.is_narrow_float:
+        return str(np.array(value, dtype.numpy).view(f"i{dtype.itemsize}"))
+    if not dtype.is_float:
+        return str(value - (value >> (dtype.bits - 1) > 0) * (1 << dtype.bits))
+    # LLVM takes a decimal only where it is exact.
+    return (
+        f"{value:.4f}"
+        if abs(value) < 1e9 and (value * 16).is_integer()
+        else "0x" + struct.pack(">d", value).hex().upper()
+    )
+
+
+def _works_on_floats(node: Node) -> bool:
+    """Or on their bits. The constants of addresses, and of shifts, are better left for LLVM to fold."""
+    if node.inputs[-1].dtype.is_float:
+        return True
+    if node.op in (Op.SHL, Op.SHR):
+        return False
+    integers = walk([node], stop=lambda one: one.op in (Op.READ, Op.BITCAST) or one.dtype.is_float)
+    return any(one.op is Op.BITCAST for one in integers)
+
+
+def _constant_lanes(offsets: Node) -> list[int] | None:
+    """The values of a multiple of iota."""
+    form = linear_form(offsets)
+    if [term.op for term in form.terms] != [Op.IOTA]:
+        return None
+    return [form.offset + lane * next(iter(form.terms.values())) for lane in range(_lanes(offsets))]
+
+
+def _only_lane(mask: Node) -> int | None:
+    """The lane that a mask chooses, if it is constant and chooses just one."""
+    leaves = [node for node in walk([mask]) if node.op is Op.READ or not (node.inputs or node.is_constant)]
+    if not leaves or any(leaf.op is not Op.IOTA for leaf in leaves):
+        return None
+    chosen = np.flatnonzero(
+        evaluate(mask, {leaf: np.arange(_lanes(leaf), dtype=leaf.dtype.numpy) for leaf in leaves}, {})
+    )
+    return int(chosen[0]) if len(chosen) == 1 else None
+
+
+class Instructions:
+    """One function's instructions. `known` holds the names of the values that are in scope."""
+
+    def __init__(self, declarations: set[str]) -> None:
+        self.lines: list[str] = []
+        self.spelled: dict[int, Node] = {}  # for each line that ends a value, or stores one
+        self.declarations = declarations
+        self.known: dict[Node, str] = {}
+        self.numbers = count()
+        self.pins_constants = False
+
+    def emit(self, instruction: str) -> str:
+        name = f"%t.{next(self.numbers)}"
+        self.lines.append(f"  {name} = {instruction}")
+        return name
+
+    def call(self, result: str, function: str, *arguments: tuple[str, str]) -> str:
+        self.declarations.add(f"declare {result} @llvm.{function}({', '.join(kind for kind, _ in arguments)})")
+        instruction = f"call {result} @llvm.{function}({', '.join(' '.join(argument) for argument in arguments)})"
+        if result != "void":
+            return self.emit(instruction)
+        self.lines.append(f"  {instruction}")
+        return ""
+
+    def evaluate(self, *roots: Node) -> MutableMapping[Node, str]:
+        """Emit whatever these nodes still need, and give the names of them and their operands."""
+        names: dict[Node, str] = {}
+        known, lines = self.known, self.lines
+        for node in walk(roots, stop=known.__contains__):
+            if (name := known.get(node)) is None:
+                before, name = len(lines), self.spell(node, names)
+                if len(lines) > before:
+                    self.spelled[len(lines) - 1] = node
+            names[node] = name
+        return names
+
+    def widened(self, node: Node, names: MutableMapping[Node, str], lanes: int, pins: bool = False) -> tuple[str, str]:
+        """A value's type and name as a vector of `lanes`, to which a scalar is broadcast."""
+        element = element_type(node.dtype)
+        kind = vector_of(element, lanes)
+        if node.is_constant and lanes > 1:
+            if pins and element in ("float", "i32"):
+                return kind, self.pinned(element, _literal(node), lanes)
+            return kind, f"splat ({element} {_literal(node)})"
+        return kind, names[node] if _lanes(node) == lanes else self.broadcast(element, names[node], lanes)
+
+    def broadcast(self, element: str, scalar: str, lanes: int) -> str:
+        kind = vector_of(element, lanes)
+        first = self.emit(f"insertelement {kind} poison, {element} {scalar}, i64 0")
+        return self.emit(f"shufflevector {kind} {first}, {kind} poison, <{lanes} x i32> zeroinitializer")
+
+    def pinned(self, element: str, literal: str, lanes: int) -> str:
+        """A constant vector that is loaded just here, since LLVM does not move a volatile load out of a loop."""
+        name = f"@.{element}.{literal}"
+        self.declarations.add(f"{name} = private constant {element} {literal}")
+        return self.broadcast(element, self.emit(f"load volatile {element}, ptr {name}"), lanes)
+
+    def spell(self, node: Node, names: MutableMapping[Node, str]) -> str:
+        op, lanes = node.op, _lanes(node)
+        if op is Op.CONSTANT:
+            return _literal(node)
+        if op is Op.IOTA:
+            return f"<{', '.join(f'{element_type(node.dtype)} {lane}' for lane in range(lanes))}>"
+        if op is Op.READ:
+            return self.read(node, names)
+        pins = self.pins_constants and lanes > 1 and _works_on_floats(node)
+        operands = [self.widened(operand, names, lanes, pins) for operand in node.inputs]
+        typed = ", ".join(" ".join(operand) for operand in operands)
+        (kind, first), dtype = operands[0], node.inputs[0].dtype
+        suffix = _suffix(element_type(dtype), lanes)
+        if op is Op.WHERE:
+            return self.emit(f"select {typed}")
+        if op is Op.SHUFFLE:
+            return self.emit(
+                f"shufflevector {typed}, <{lanes} x i32> <{', '.join(f'i32 {at}' for at in node.argument(tuple))}>"
+            )
+        if op is Op.CAST:
+            return self.cast(first, dtype, node.dtype, lanes)
+        if op is Op.BITCAST:
+            return self.emit(f"bitcast {typed} to {vector_of(element_type(node.dtype), lanes)}")
+        if dtype.is_float:
+            assert not dtype.is_narrow_float, f"{op.name} of {dtype} was not expanded"
+            if pins and op in _ON_THE_SIGN and dtype is FLOAT32:  # each needs a mask
+                (instruction, mask), integers = _ON_THE_SIGN[op], vector_of("i32", lanes)
+                bits = self.emit(f"bitcast {typed} to {integers}")
+                bits = self.emit(f"{instruction} {integers} {bits}, {self.pinned('i32', str(mask), lanes)}")
+                return self.emit(f"bitcast {integers} {bits} to {kind}")
+            if op in _FLOAT_INTRINSICS:
+                return self.call(kind, f"{_FLOAT_INTRINSICS[op]}.{suffix}", *operands)
+            return self.emit(f"fneg {typed}" if op is Op.NEG else f"{_FLOAT[op]} {kind} {first}, {operands[1][1]}")
+        signed = dtype.kind == "signed"
+        if op is Op.NEG:
+            return self.emit(f"sub {kind} zeroinitializer, {first}")
+        if op is Op.NOT:
+            return self.emit(f"xor {typed}, {'-1' if lanes == 1 else f'splat ({element_type(dtype)} -1)'}")
+        if op is Op.ABS:
+            return self.call(kind, f"abs.{suffix}", operands[0], ("i1", "false")) if signed else first
+        if op in (Op.MIN, Op.MAX):
+            return self.call(kind, f"{'s' if signed else 'u'}{op.name.lower()}.{suffix}", *operands)
+        spellings = _INDEX if dtype is INDEX else _SIGNED if signed else _UNSIGNED
+        if dtype is INDEX and op in (Op.TRUNC_DIV, Op.REM) and all(operand.bounds.low >= 0 for operand in node.inputs):
+            spellings = _UNSIGNED
+        return self.emit(f"{spellings[op]} {kind} {first}, {operands[1][1]}")
+
+    def cast(self, value: str, old: DType, new: DType, lanes: int) -> str:
+        source, result, half = (vector_of(element, lanes) for element in (element_type(old), element_type(new), "half"))
+        if old is FLOAT16:
+            return self.emit(f"fpext {half} {self.emit(f'bitcast {source} {value} to {half}')} to {result}")
+        if new is FLOAT16:
+            return self.emit(f"bitcast {half} {self.emit(f'fptrunc {source} {value} to {half}')} to {result}")
+        if new is BOOL:
+            return self.emit(f"{'fcmp une' if old.is_float else 'icmp ne'} {source} {value}, zeroinitializer")
+        if source == result:
+            return value
+        if old.is_float and new.is_float:
+            instruction = "fpext" if new.bits > old.bits else "fptrunc"
+        elif old.is_float:
+            instruction = "fptosi" if new.kind == "signed" else "fptoui"
+        elif new.is_float:
+            instruction = "sitofp" if old.kind == "signed" else "uitofp"
+        else:
+            instruction = "trunc" if new.bits < old.bits else "sext" if old.kind == "signed" else "zext"
+        return self.emit(f"{instruction} {source} {value} to {result}")
+
+    def pointer(self, array: Array, address: str, start: str | None = None) -> str:
+        return self.emit(f"getelementptr {element_type(array.dtype, True)}, ptr {start or f'%{array.name}'}, {address}")
+
+    def read(self, node: Node, names: MutableMapping[Node, str]) -> str:
+        array, (address, mask, *offsets), lanes = node.argument(Array), node.inputs, _lanes(node)
+        element, size = element_type(array.dtype, True), array.dtype.itemsize
+        kind, suffix = vector_of(element, lanes), _suffix(element, lanes)
+        if lanes == 1 and mask is not TRUE:  # what is left of a vector of one lane
+            start = self.pointer(array, f"i64 {self.emit(f'select i1 {names[mask]}, i64 {names[address]}, i64 0')}")
+        else:
+            start = self.pointer(array, f"i64 {names[address]}")
+        rest = (("i32", str(size)), self.widened(mask, names, lanes), (kind, "zeroinitializer"))
+        if lanes == 1 or (mask is TRUE and not offsets):
+            value = self.emit(f"load {kind}, ptr {start}, align {size}")
+        elif not offsets:
+            value = self.call(kind, f"masked.load.{suffix}.p0", ("ptr", start), *rest)
+        elif mask is TRUE and (known := _constant_lanes(offsets[0])):
+            value = "poison"
+            for lane, offset in enumerate(known):
+                one = self.emit(f"load {element}, ptr {self.pointer(array, f'i64 {offset}', start)}, align {size}")
+                value = self.emit(f"insertelement {kind} {value}, {element} {one}, i64 {lane}")
+        elif mask is TRUE and address is ZERO and array.shape == (lanes,):
+            # A table that fills one vector. LLVM makes one permutation of this, where the machine has that.
+            table, value = self.emit(f"load {kind}, ptr {start}, align {size}"), "poison"
+            wide, places = self.widened(offsets[0], names, lanes)
+            narrow = vector_of("i32", lanes)
+            places = places if wide == narrow else self.emit(f"trunc {wide} {places} to {narrow}")
+            for lane in range(lanes):
+                place = self.emit(f"extractelement {narrow} {places}, i64 {lane}")
+                one = self.emit(f"extractelement {kind} {table}, i32 {place}")
+                value = self.emit(f"insertelement {kind} {value}, {element} {one}, i64 {lane}")
+        else:
+            pointers = self.pointer(array, " ".join(self.widened(offsets[0], names, lanes)), start)
+            value = self.call(kind, f"masked.gather.{suffix}.v{lanes}p0", (vector_of("ptr", lanes), pointers), *rest)
+        return self.emit(f"icmp ne {kind} {value}, zeroinitializer") if array.dtype is BOOL else value
+
+    def write(self, write: Write, names: MutableMapping[Node, str]) -> None:
+        array, (address, *offsets), _, mask, lanes = write
+        element, size = element_type(array.dtype, True), array.dtype.itemsize
+        kind, suffix = vector_of(element, lanes), _suffix(element, lanes)
+        held, value = self.widened(write.value, names, lanes)
+        value = self.emit(f"zext {held} {value} to {kind}") if array.dtype is BOOL else value
+        start = self.pointer(array, f"i64 {names[address]}")
+        rest = (("i32", str(size)), self.widened(mask, names, lanes))
+        if mask is TRUE and not offsets:
+            self.lines.append(f"  store {kind} {value}, ptr {start}, align {size}")
+        elif not offsets and lanes > 1 and (lane := _only_lane(mask)) is not None:
+            # LLVM would do this itself, but with AVX-512 it forgets a truncation before it and writes too many bytes.
+            one = self.emit(f"extractelement {kind} {value}, i64 {lane}")
+            self.lines.append(f"  store {element} {one}, ptr {self.pointer(array, f'i64 {lane}', start)}, align {size}")
+        elif not offsets:
+            self.call("void", f"masked.store.{suffix}.p0", (kind, value), ("ptr", start), *rest)
+        elif mask is TRUE and (known := _constant_lanes(offsets[0])):
+            for lane, offset in enumerate(known):
+                one = self.emit(f"extractelement {kind} {value}, i64 {lane}")
+                self.lines.append(
+                    f"  store {element} {one}, ptr {self.pointer(array, f'i64 {offset}', start)}, align {size}"
+                )
+        else:
+            pointers = self.pointer(array, " ".join(self.widened(offsets[0], names, lanes)), start)
+            self.call(
+                "void", f"masked.scatter.{suffix}.v{lanes}p0", (kind, value), (vector_of("ptr", lanes), pointers), *rest
+            )
+
 
 #: An array up to this size goes on the stack, from where LLVM can lift it into registers, while the total allows.
 _LARGEST_ON_STACK, _STACK_BYTES = 4 << 10, 64 << 10
@@ -63,8 +347,8 @@ def render_llvm(procedure: Procedure, target: Target) -> Source:
         f'attributes #0 = {{ nounwind "min-legal-vector-width"="{8 * target.vector_bytes}" }}',
     ]
     text = "\n".join(lines) + "\n"
-    if trace := current_trace():
-        trace.spelled[text] = spelled
+    if log := current_log():
+        log.spelled[text] = spelled
     return Source(text, names, max(function.scratch_bytes for function in functions))
 
 

@@ -132,10 +132,10 @@ def keep_variable_scalar(node: Node) -> Node | None:
 #: Everything that makes a formula simpler.
 simplify = algebra + indices + _in_loops
 
-contraction = Rules(families=[Family.FLOAT])
+fma_formation = Rules(families=[Family.FLOAT])
 
 
-@contraction.rule(Op.ADD)
+@fma_formation.rule(Op.ADD)
 def fuse_multiply_add(node: Node) -> Node | None:
     """a·b + c → fma(a, b, c)
 

@@ -13,7 +13,7 @@ from nbgrad.compile.ir.dtype import INDEX, INT32
 from nbgrad.compile.ir.graph import AttentionMaximum, Reduction, Strided, Window
 from nbgrad.compile.ir.indices import clamp
 from nbgrad.compile.ir.kernel import Array
-from nbgrad.compile.ir.log import current_trace
+from nbgrad.compile.ir.log import current_log
 from nbgrad.compile.ir.node import ZERO, Axis, Folding, Node, Role, all_of
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
 from nbgrad.compile.ir.rewrite import Rule, Rules
@@ -29,8 +29,8 @@ def element(tensor: Node, index: Sequence[Node]) -> Node:
     if not tensor.shape:
         index = ()
     node = Node(Op.ELEMENT, tensor.dtype, tuple(index), tensor)
-    if (trace := current_trace()) and tensor in trace.origins:
-        trace.origins[node] = trace.origins[tensor]
+    if (log := current_log()) and tensor in log.origins:
+        log.origins[node] = log.origins[tensor]
     return node
 
 
@@ -206,8 +206,8 @@ def element_of_reduce(tensor: Node, index: Index) -> Node:
     axes, positions = name_axes([source.shape[axis] for axis in reduced], Role.REDUCING)
     outer, inner = iter(index), iter(positions)
     values: Index = (element(source, [next(inner if axis in reduced else outer) for axis in range(len(source.shape))]),)
-    if (trace := current_trace()) and tensor in trace.origins:  # in loops, only its term is left to stand for it
-        trace.origins[values[0]] = trace.origins.get(values[0], frozenset()) | trace.origins[tensor]
+    if (log := current_log()) and tensor in log.origins:  # in loops, only its term is left to stand for it
+        log.origins[values[0]] = log.origins.get(values[0], frozenset()) | log.origins[tensor]
     if combiner in (ARGMAX, ARGMIN):
         values += (positions[0].cast(INT32),)
     fold = Node(Op.FOLD, tensor.dtype, values, Folding(combiner, tuple(axes), type(tensor.arg) is AttentionMaximum))

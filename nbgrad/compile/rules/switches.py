@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from difflib import get_close_matches
 
-from nbgrad.compile.rules.algebra import contraction, simplify
+from nbgrad.compile.rules.algebra import fma_formation, simplify
 from nbgrad.compile.rules.composites import attention_rules
 from nbgrad.compile.rules.shuffles import shuffles
 from nbgrad.compile.rules.tensors import tensors
@@ -36,7 +36,7 @@ def optional_rules() -> dict[str, str]:
     >>> optional_rules()["fuse_multiply_add"]
     'a·b + c → fma(a, b, c)'
     """
-    equations = (attention_rules(Counter()) + tensors + simplify + contraction + shuffles).equations
+    equations = (attention_rules(Counter()) + tensors + simplify + fma_formation + shuffles).equations
     return {name: equations[name] for name in sorted(equations.keys() - _NEEDED)}
 
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from nbgrad.compile.fusion.costs import stored_form
 from nbgrad.compile.fusion.stages import Reason
-from nbgrad.compile.ir.graph import Graph
-from nbgrad.compile.ir.log import begin_stage, current_trace, record_step
+from nbgrad.compile.ir.graph import Graph, stored_form
+from nbgrad.compile.ir.log import begin_pass, current_log, record_step
 from nbgrad.compile.ir.node import Node, walk
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
 from nbgrad.compile.ir.rewrite import RewriteLoop, Rewriter
@@ -58,7 +57,7 @@ def carry_device_axis(roots: Sequence[Node], sharding: Sharding) -> dict[Node, N
 
 def distribute(roots: Sequence[Node], sharding: Sharding, origins: Mapping[Node, frozenset[int]]) -> Distributed:
     """One device's graph. `origins` gives the user's operations that each whole tensor stands for."""
-    begin_stage("sharding")
+    begin_pass("sharding")
     carried = carry_device_axis(roots, sharding)
     parts = {node: carried[node].inputs[0] if split_of(carried[node]) else carried[node] for node in walk(roots)}
     causes = _causes(parts, carried)
@@ -70,11 +69,11 @@ def distribute(roots: Sequence[Node], sharding: Sharding, origins: Mapping[Node,
         causes = dict(reversed(causes.items()))
         return [parts[root] for root in roots]
 
-    begin_stage("collectives")
+    begin_pass("collectives")
     merged = apply(merge_collectives([parts[root] for root in roots]))
-    begin_stage("binding")
+    begin_pass("binding")
     bound = apply(bind_device_axis(merged, sharding.devices))
-    if current_trace():
+    if current_log():
         why = "Each device takes one position along the axis of devices, which its kernels see as the variable device."
         record_step("bind_device_axis", why, Graph.of(*merged), Graph.of(*bound))
     simplify = Rewriter(tensors)
@@ -91,8 +90,8 @@ def distribute(roots: Sequence[Node], sharding: Sharding, origins: Mapping[Node,
     own = {made: origins.get(cause, frozenset()) for made, cause in causes.items()}
     for node, part in parts.items():
         own[part] |= origins.get(node, frozenset())
-    if trace := current_trace():
-        trace.origins.update(own)
+    if log := current_log():
+        log.origins.update(own)
     reasons = {made: _reason(made, by, by in checks) for made, by in causes.items() if made.op is Op.COLLECTIVE}
     return Distributed({node: (part, split_of(carried[node])) for node, part in parts.items()}, own, reasons)
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nbgrad.compile.fusion.costs import stored_form
-from nbgrad.compile.fusion.kernels import Group
+from nbgrad.compile.fusion.kernels import FusionGroup
 from nbgrad.compile.fusion.stages import Reason
 from nbgrad.compile.ir.custom import results_of
+from nbgrad.compile.ir.graph import stored_form
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.sharding import Collective
@@ -54,25 +54,27 @@ def _nbytes(node: Node) -> int:
     return capacity(node.shape) * node.dtype.itemsize
 
 
-def _collective_of(group: Group) -> Node | None:
+def _collective_of(group: FusionGroup) -> Node | None:
     return group.stored[0].node if group.stored and group.stored[0].node.op is Op.COLLECTIVE else None
 
 
-def _is_small(group: Group) -> bool:
+def _is_small(group: FusionGroup) -> bool:
     node = _collective_of(group)
     return node is not None and node.argument(Collective).name == "all_reduce" and _nbytes(node) <= SMALL_BYTES
 
 
-def _sources_and_results(group: Group) -> tuple[Sequence[Node], Sequence[Node]]:
+def _sources_and_results(group: FusionGroup) -> tuple[Sequence[Node], Sequence[Node]]:
     if (node := group.roots[-1].node).op is Op.CUSTOM:
         return list(map(stored_form, node.inputs)), results_of(node)
     return group.sources, [root.node for root in group.stored]
 
 
-def place_exchanges(groups: Sequence[Group], reasons: Mapping[Node, Reason]) -> tuple[list[Group], list[Exchange]]:
+def place_exchanges(
+    groups: Sequence[FusionGroup], reasons: Mapping[Node, Reason]
+) -> tuple[list[FusionGroup], list[Exchange]]:
     """The groups that are kernels, in order, and the exchanges that the others become."""
     # How many small all-reduces must follow one another from each group on. Those with equal counts are independent.
-    rounds: dict[Group, int] = {}
+    rounds: dict[FusionGroup, int] = {}
     needed: dict[Node, int] = {}
     for group in reversed(groups):
         sources, results = _sources_and_results(group)
@@ -80,7 +82,7 @@ def place_exchanges(groups: Sequence[Group], reasons: Mapping[Node, Reason]) -> 
         for source in sources:
             needed[source] = max(needed.get(source, 0), rounds[group])
 
-    kernels: list[Group] = []
+    kernels: list[FusionGroup] = []
     buckets: list[tuple[int, list[Node]]] = []
     filling: dict[object, tuple[list[Node], int]] = {}
     for group in sorted(groups, key=lambda group: (-rounds[group], _is_small(group))):

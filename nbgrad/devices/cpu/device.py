@@ -2,18 +2,35 @@
 
 from __future__ import annotations
 
+import ctypes
+import operator
+import struct
+import time
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
+from nbgrad.compile.binary import KernelBinary
+from nbgrad.compile.ir.dtype import FLOAT32, FLOAT64, UINT64, DType, Number
+from nbgrad.compile.memory import Place
 from nbgrad.compile.render.machine import object_code, toolchain
 from nbgrad.compile.target import Target
-from nbgrad.devices.buffer import show_bytes
+from nbgrad.devices.buffer import Buffer, show_bytes
 from nbgrad.devices.cpu.host import host_target
 from nbgrad.devices.cpu.loader import Library
 from nbgrad.devices.cpu.memory import INSTALLED_BYTES, HostBuffer
-from nbgrad.devices.cpu.routine import CpuRoutine
-from nbgrad.devices.cpu.workers import finish_background_work
-from nbgrad.devices.device import Routine, Script
+from nbgrad.devices.cpu.workers import (
+    background_work,
+    finish_background_work,
+    idle_teams,
+    new_team,
+    run_interruptibly,
+    runner,
+)
+from nbgrad.devices.device import Copy, Dispatch, Fault, Routine, Script
 
 if TYPE_CHECKING:
     from nbgrad.compile.schedule import CompiledKernel
@@ -60,3 +77,133 @@ class CpuDevice:
 
     def synchronize(self) -> None:
         finish_background_work()
+
+
+# The words of %frame in `runner.ll`, and the state of a launch that must finish.
+_STATE, _STATUS, _ZERO, _ITSELF, _READINGS, _SCRATCH, _STRIDE, _FIRST_BUFFER = range(8)
+_COMMITTED = 1
+
+_address_of = operator.attrgetter("address")
+_COPY_TASK_BYTES = 256 << 10
+#: A routine with less work than this, or that last took less time, runs on the calling thread, deaf to Ctrl-C.
+_SHORT_WORK, _SHORT_SECONDS = 10**7, 0.1
+
+
+class _TableRow(NamedTuple):
+    command: int
+    function: int
+    tasks: int
+    arguments: list[tuple[int, int]]  # each a slot of the frame, and what to add to it
+    commits: bool = False
+
+
+def _argument(place: Place) -> tuple[int, int]:
+    return _FIRST_BUFFER + place.buffer, place.offset
+
+
+def _scalar_format(dtype: DType) -> str:
+    return {FLOAT32: "f4x", FLOAT64: "d", UINT64: "Q"}.get(dtype, "q")
+
+
+class CpuRoutine:
+    def __init__(self, script: Script, threads: int, library_of: Callable[[KernelBinary], Library]) -> None:
+        kernels = [command.kernel for command in script.commands if isinstance(command, Dispatch)]
+        self.script, self.libraries = script, {kernel: library_of(kernel) for kernel in dict.fromkeys(kernels)}
+        self.steps = [step for number in range(len(script.commands)) for step in self._steps_of(number)]
+        self.threads = threads if any(step.tasks > 1 for step in self.steps) else 1
+        self.teams, self.native_run = idle_teams[self.threads], runner().run
+        self.scratch_bytes = max((kernel.source.scratch_bytes for kernel in kernels), default=0)
+
+        self.pairs = np.array([pair for step in self.steps for pair in step.arguments], np.int64)
+        starts = accumulate((16 * len(step.arguments) for step in self.steps), initial=self.pairs.ctypes.data)
+        rows = [
+            (step.function, step.tasks, 1 + (step.tasks >> 30), len(step.arguments), start, step.commits)
+            for step, start in zip(self.steps, starts, strict=False)
+        ]
+        widest = max((len(step.arguments) for step in self.steps), default=1)
+        words = [len(rows), widest, *(word for row in rows for word in row)]
+        self.table = (ctypes.c_int64 * len(words))(*words)
+
+        self.new_frame = ctypes.c_int64 * (_FIRST_BUFFER + script.buffers + len(script.scalars))
+        self.fill = struct.Struct(f"={script.buffers}Q" + "".join(map(_scalar_format, script.scalars))).pack_into
+        self.has_narrow_scalars = any(dtype.is_narrow_float for dtype in script.scalars)
+        self.is_short = sum(kernel.work for kernel in kernels) < _SHORT_WORK
+        self.has_fixed_work = all(kernel.has_fixed_work for kernel in kernels)
+
+    def _steps_of(self, number: int) -> list[_TableRow]:
+        command = self.script.commands[number]
+        if isinstance(command, Copy):
+            places, sizes = (command.source, command.destination), (command.nbytes, _COPY_TASK_BYTES)
+            arguments = [*map(_argument, places), *((_ZERO, size) for size in sizes)]
+            return [_TableRow(number, runner().copy_address, -(-command.nbytes // _COPY_TASK_BYTES), arguments)]
+        kernel, first_scalar = command.kernel, _FIRST_BUFFER + self.script.buffers
+        arguments = [*map(_argument, command.places), (_ITSELF, 8 * _STATUS)]
+        arguments += [(first_scalar + scalar, 0) for scalar in command.scalars]
+        # A kernel's checks come before anything that it overwrites, and may yet stop the launch.
+        checks = [at for at, phase in enumerate(kernel.phases) if phase.checks]
+        commit = max(checks, default=-1) + 1 if number == self.script.first_overwrite else None
+        phases = enumerate(zip(self.libraries[kernel].addresses, kernel.phases, strict=True))
+        return [
+            _TableRow(number, function, phase.blocks[0], arguments, at == commit) for at, (function, phase) in phases
+        ]
+
+    def job(self, buffers: Sequence[Buffer], scalars: Sequence[Number]) -> CpuJob:
+        if self.has_narrow_scalars:
+            scalars = [
+                int(np.array(scalar, dtype.numpy).view(f"u{dtype.itemsize}")) if dtype.is_narrow_float else scalar
+                for scalar, dtype in zip(scalars, self.script.scalars, strict=True)
+            ]
+        job = CpuJob()
+        job.routine, job.held = self, buffers
+        frame = job.frame = self.new_frame()
+        self.fill(frame, 8 * _FIRST_BUFFER, *map(_address_of, buffers), *scalars)
+        if self.scratch_bytes:
+            scratch = HostBuffer(self.scratch_bytes * self.threads)
+            job.held, frame[_SCRATCH], frame[_STRIDE] = (buffers, scratch), scratch.address, self.scratch_bytes
+        return job
+
+
+class CpuJob:
+    __slots__ = ("frame", "held", "routine")
+
+    routine: CpuRoutine
+    frame: Any
+    held: object  # the memory that the frame points to
+
+    @property
+    def committed(self) -> bool:
+        return bool(self.frame[_STATE] == _COMMITTED)
+
+    def _call(self) -> int:
+        routine = self.routine
+        try:
+            team = routine.teams.pop()
+        except IndexError:
+            team = new_team(routine.threads)
+        try:
+            return routine.native_run(team, routine.table, self.frame)
+        finally:
+            routine.teams.append(team)
+
+    def run(self) -> Fault | None:
+        routine = self.routine
+        if background_work:
+            finish_background_work()
+        if routine.is_short:
+            failed = self._call()
+        else:
+            start = time.perf_counter()
+            failed = run_interruptibly(self._call, self.frame)
+            routine.is_short = routine.has_fixed_work and not failed and time.perf_counter() - start < _SHORT_SECONDS
+        return Fault(routine.steps[failed - 1].command, self.frame[_STATUS]) if failed else None
+
+    def run_timed(self) -> Fault | list[float]:
+        steps = self.routine.steps
+        readings = np.zeros((len(steps) + 1, 2), np.int64)  # each a timespec
+        self.held, self.frame[_READINGS] = (self.held, readings), readings.ctypes.data
+        if fault := self.run():
+            return fault
+        seconds = [0.0] * len(self.routine.script.commands)
+        for step, (start, stop) in zip(steps, pairwise((readings @ (10**9, 1)).tolist()), strict=True):
+            seconds[step.command] += (stop - start) / 1e9
+        return seconds

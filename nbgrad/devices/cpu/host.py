@@ -54,11 +54,13 @@ def host_target() -> Target:
     features = llvm.get_host_cpu_features().flatten()
     host = Target("host", llvm.get_process_triple(), llvm.get_host_cpu_name(), features, 16, 32)
     if host.triple.startswith("x86_64"):
-        width = 64 if host.has("avx512f") else 32 if host.has("avx2") else 16
+        width = 64 if "avx512f" in host.extensions else 32 if "avx2" in host.extensions else 16
         host = replace(host, vector_bytes=width, registers=32 if width == 64 else 16)
     if name := os.environ.get("NBGRAD_CPU_TARGET", "").strip().lower():
         usable = {
-            one.name: one for one in CPU_TARGETS.values() if all(host.has(x[1:]) for x in one.features.split(","))
+            one.name: one
+            for one in CPU_TARGETS.values()
+            if all(x[1:] in host.extensions for x in one.features.split(","))
         }
         if name not in usable:
             raise ValueError(f"NBGRAD_CPU_TARGET is {name!r}, but this CPU can run: {', '.join(usable) or 'none'}.")

@@ -15,7 +15,7 @@ from nbgrad.devices.counters import GlobalCounters
 from nbgrad.devices.cpu.host import usable_bytes
 from nbgrad.devices.cpu.workers import finish_background_work
 
-Block = tuple[NDArray[np.uint8], int]  # the bytes, and their address
+Allocation = tuple[NDArray[np.uint8], int]  # the bytes, and their address
 
 INSTALLED_BYTES = usable_bytes()
 _PAGE = 4096
@@ -24,15 +24,15 @@ _BLOCK_OVERHEAD = 512  # about what Python spends on a block, so that many tiny 
 
 class _Pool:
     def __init__(self) -> None:
-        self.free: dict[int, list[Block]] = {}
+        self.free: dict[int, list[Allocation]] = {}
         #: What was free when there came to be too many sizes. What is still here the next time is dropped.
-        self.older: dict[int, list[Block]] = {}
+        self.older: dict[int, list[Allocation]] = {}
         self.nbytes = 0
         self.most_bytes = min(INSTALLED_BYTES // 8, 4 << 30)
         # Large blocks that all began a page would compete for the same cache sets, element for element.
         self.shifts = itertools.cycle(range(0, _PAGE, 9 * ALIGNMENT))
 
-    def fresh(self, nbytes: int) -> Block:
+    def fresh(self, nbytes: int) -> Allocation:
         if nbytes > INSTALLED_BYTES:
             raise MemoryError(f"cannot allocate {show_bytes(nbytes)}: this machine has {show_bytes(INSTALLED_BYTES)}")
         with suppress(LookupError):

@@ -15,7 +15,7 @@ from nbgrad.devices.device import Unavailable
 from nbgrad.devices.gpu.cuda_launches import CudaBatch
 from nbgrad.devices.gpu.driver import Bytes, DriverDevice, OutOfMemory
 from nbgrad.devices.gpu.probe import has_nvidia_driver
-from nbgrad.devices.gpu.routine import Step
+from nbgrad.devices.gpu.routine import Command
 
 if TYPE_CHECKING:
     from nbgrad.compile.schedule import CompiledKernel
@@ -160,5 +160,5 @@ class CudaDevice(DriverDevice):
         except CudaError as problem:
             raise self.failed_build(problem) from None
 
-    def batch(self, steps: Sequence[Step]) -> CudaBatch:
+    def batch(self, steps: Sequence[Command]) -> CudaBatch:
         return CudaBatch(self, steps)

@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.devices.device import Copy
-from nbgrad.devices.gpu.routine import GridLaunch, Step
+from nbgrad.devices.gpu.routine import Command, GridLaunch
 
 if TYPE_CHECKING:
     from nbgrad.devices.gpu.cuda import CudaDevice
@@ -85,7 +85,7 @@ class _Graph:
 
 
 class CudaBatch:
-    def __init__(self, device: CudaDevice, steps: Sequence[Step]) -> None:
+    def __init__(self, device: CudaDevice, steps: Sequence[Command]) -> None:
         self.device, self.runs = device, 0
         self.steps = [_Copy(device, step) if isinstance(step, Copy) else _Kernel(device, step) for step in steps]
         self.parts: Sequence[_Kernel | _Copy | _Graph] = self.steps

@@ -18,7 +18,7 @@ from nbgrad.compile.target import Target
 from nbgrad.devices.buffer import MOST_SIZES, Buffer, show_bytes
 from nbgrad.devices.counters import GlobalCounters
 from nbgrad.devices.device import Routine, Script, Unavailable
-from nbgrad.devices.gpu.routine import Batch, DriverRoutine, Step
+from nbgrad.devices.gpu.routine import Batch, Command, DriverRoutine
 
 if TYPE_CHECKING:
     from nbgrad.compile.schedule import CompiledKernel
@@ -113,7 +113,7 @@ class DriverDevice(ABC):
         return b""
 
     @abstractmethod
-    def batch(self, steps: Sequence[Step]) -> Batch:
+    def batch(self, steps: Sequence[Command]) -> Batch:
         """Raises if the device cannot run these, so that no launch is left half done."""
 
     @abstractmethod

@@ -19,7 +19,7 @@ from nbgrad.devices.buffer import show_bytes
 from nbgrad.devices.cpu.host import host_target
 from nbgrad.devices.device import Copy, Unavailable
 from nbgrad.devices.gpu.driver import Bytes, DriverDevice, OutOfMemory
-from nbgrad.devices.gpu.routine import Region, Step
+from nbgrad.devices.gpu.routine import Command, Region
 
 if TYPE_CHECKING:
     from nbgrad.compile.schedule import CompiledKernel
@@ -75,7 +75,7 @@ def _target(hardware: Any) -> Target:
     return replace(target, cores=hardware.max_compute_units, lacks=lacks, alignment=alignment)
 
 
-class _Block:
+class _Memory:
     """A buffer, and the sub-buffers that have stood for parts of it."""
 
     def __init__(self, whole: Any) -> None:
@@ -117,9 +117,9 @@ class ClDevice(DriverDevice):
             f"memory ({hardware.platform.name} {hardware.driver_version})"
         )
 
-    def reserve(self, nbytes: int) -> _Block:
+    def reserve(self, nbytes: int) -> _Memory:
         try:
-            return _Block(self.allocator(nbytes))
+            return _Memory(self.allocator(nbytes))
         except self.cl.MemoryError:
             raise OutOfMemory from None
         except self.cl.RuntimeError as problem:
@@ -127,14 +127,14 @@ class ClDevice(DriverDevice):
                 raise OutOfMemory from None
             raise
 
-    def release(self, memory: _Block) -> None:
+    def release(self, memory: _Memory) -> None:
         memory.parts.clear()
         memory.whole.release()
 
-    def upload(self, memory: _Block, data: Bytes) -> None:
+    def upload(self, memory: _Memory, data: Bytes) -> None:
         self.cl.enqueue_copy(self.queue, memory.whole, data, is_blocking=True)
 
-    def download(self, memory: _Block, offset: int, data: Bytes) -> None:
+    def download(self, memory: _Memory, offset: int, data: Bytes) -> None:
         self.cl.enqueue_copy(self.queue, data, memory.whole, src_offset=offset, is_blocking=True)
 
     def finish(self) -> None:
@@ -164,14 +164,14 @@ class ClDevice(DriverDevice):
         except self.cl.Error as problem:
             raise self.failed_build(problem) from None
 
-    def batch(self, steps: Sequence[Step]) -> _Batch:
+    def batch(self, steps: Sequence[Command]) -> _Batch:
         return _Batch(self, steps)
 
 
 class _Batch:
-    def __init__(self, device: ClDevice, steps: Sequence[Step]) -> None:
+    def __init__(self, device: ClDevice, steps: Sequence[Command]) -> None:
         self.cl, self.queue = device.cl, device.queue
-        self.launches: list[tuple[Step, Any, tuple[int, ...], tuple[int, ...] | None]] = []
+        self.launches: list[tuple[Command, Any, tuple[int, ...], tuple[int, ...] | None]] = []
         for step in steps:
             if isinstance(step, Copy):
                 self.launches.append((step, None, (), ()))
@@ -185,16 +185,16 @@ class _Batch:
             everywhere = tuple(map(operator.mul, step.blocks, step.threads or (1, 1, 1)))
             self.launches.append((step, step.function, everywhere, step.threads))
 
-    def enqueue(self, memories: Sequence[_Block], scalars: Sequence[bytes]) -> None:
+    def enqueue(self, memories: Sequence[_Memory], scalars: Sequence[bytes]) -> None:
         self._events(memories, scalars)
         self.queue.flush()
 
-    def time(self, memories: Sequence[_Block], scalars: Sequence[bytes]) -> list[float]:
+    def time(self, memories: Sequence[_Memory], scalars: Sequence[bytes]) -> list[float]:
         events = self._events(memories, scalars)
         self.cl.wait_for_events(events)
         return [(event.profile.end - event.profile.start) / 1e9 for event in events]
 
-    def _events(self, memories: Sequence[_Block], scalars: Sequence[bytes]) -> list[Any]:
+    def _events(self, memories: Sequence[_Memory], scalars: Sequence[bytes]) -> list[Any]:
         cl, queue, events = self.cl, self.queue, []
         for step, function, everywhere, block in self.launches:
             if isinstance(step, Copy):

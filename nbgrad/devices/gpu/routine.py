@@ -47,7 +47,7 @@ class GridLaunch(NamedTuple):
     phase: Phase | None = None
 
 
-Step = GridLaunch | Copy
+Command = GridLaunch | Copy
 
 
 class Batch(Protocol):
@@ -69,7 +69,7 @@ class DriverRoutine:
             for at, dtype in zip(one.scalars, one.kernel.scalars, strict=True)
         }
         self._divided = {place.buffer for one in dispatches.values() for place in one.places if place.offset}
-        steps: list[Step] = []
+        steps: list[Command] = []
         self.commands: list[int] = []  # for each step
         commit = None
         for number, command in enumerate(script.commands):

@@ -19,7 +19,7 @@ from nbgrad.compile.target import TARGETS, Gpu, Target
 from nbgrad.devices.buffer import show_bytes
 from nbgrad.devices.device import Copy, Unavailable
 from nbgrad.devices.gpu.driver import Bytes, DriverBuffer, DriverDevice, OutOfMemory
-from nbgrad.devices.gpu.routine import GridLaunch, Region, Step
+from nbgrad.devices.gpu.routine import Command, GridLaunch, Region
 
 _WIDE_TYPES = {"shader-int64": (INT64, UINT64), "shader-f64": (FLOAT64,)}
 _PREFERRED = ("DiscreteGPU", "IntegratedGPU")
@@ -139,7 +139,7 @@ class WebGpuDevice(DriverDevice):
         except self.wgpu.GPUError as problem:
             raise self.failed_build(problem) from None
 
-    def batch(self, steps: Sequence[Step]) -> _Batch:
+    def batch(self, steps: Sequence[Command]) -> _Batch:
         return _Batch(self, steps)
 
 
@@ -201,7 +201,7 @@ class _Launch:
 
 
 class _Batch:
-    def __init__(self, device: WebGpuDevice, steps: Sequence[Step]) -> None:
+    def __init__(self, device: WebGpuDevice, steps: Sequence[Command]) -> None:
         self.device, self.nbytes = device, 0
         self.steps: list[_Launch | Copy] = []
         self.borrowed: list[DriverBuffer] = []  # by commands that are not yet submitted

@@ -19,8 +19,8 @@ from nbgrad.compile.memory import Place
 from nbgrad.compile.render import nvrtc
 from nbgrad.compile.render.machine import object_code
 from nbgrad.compile.target import Target
+from nbgrad.devices.cpu.device import CpuRoutine
 from nbgrad.devices.cpu.loader import Library
-from nbgrad.devices.cpu.routine import CpuRoutine
 from nbgrad.devices.device import Dispatch, Fault, Script
 from nbgrad.devices.gpu.cuda import CudaError
 from nbgrad.devices.gpu.driver import BuildError

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from nbgrad.devices.sharding.ranks import RankLink
 
 
-class Group:
+class DeviceGroup:
     """`local` holds the devices that this process drives, by their index: all of them or, among ranks, its own."""
 
     def __init__(self, name: DeviceNames, open_device: Callable[[str], Device]) -> None:

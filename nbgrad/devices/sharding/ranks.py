@@ -15,7 +15,7 @@ from mpi4py import MPI
 
 from nbgrad.devices.cpu.host import usable_cores
 from nbgrad.devices.sharding.link import Array, Shapes, Span, fold, pieces
-from nbgrad.devices.sharding.rendezvous import Meetings, RankError
+from nbgrad.devices.sharding.rendezvous import RankError, Rendezvous
 
 _CLOCK_ROUNDS = 6
 #: Before version 4, MPI's counts and displacements are C ints. So no one call moves more than this.
@@ -42,7 +42,7 @@ def _room_for(shapes: Shapes, like: Array) -> tuple[list[Array], tuple[Array, li
     )
 
 
-class RankLink(Meetings):
+class RankLink(Rendezvous):
     def __init__(self, communicator: MPI.Intracomm) -> None:
         super().__init__(communicator)
         host, cores = MPI.Get_processor_name(), os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}

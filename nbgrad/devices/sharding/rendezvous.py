@@ -36,7 +36,7 @@ class _Offer(NamedTuple):
     content: Any
 
 
-class Meetings:
+class Rendezvous:
     def __init__(self, communicator: MPI.Intracomm) -> None:
         self.communicator, self.rank = communicator, communicator.rank
         self._others = [rank for rank in range(communicator.size) if rank != self.rank]

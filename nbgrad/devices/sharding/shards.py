@@ -14,7 +14,7 @@ from nbgrad.compile.ir.size import Shape, capacity
 from nbgrad.devices.buffer import Buffer
 
 if TYPE_CHECKING:
-    from nbgrad.devices.sharding.group import Group
+    from nbgrad.devices.sharding.group import DeviceGroup
 
 BYTE = np.dtype(np.uint8)
 
@@ -49,12 +49,12 @@ class Shards:
 
     __slots__ = ("__weakref__", "cut", "group", "nbytes", "parts")
 
-    def __init__(self, group: Group, parts: Sequence[Buffer], nbytes: int, cut: Cut | None = None) -> None:
+    def __init__(self, group: DeviceGroup, parts: Sequence[Buffer], nbytes: int, cut: Cut | None = None) -> None:
         self.group, self.parts, self.nbytes, self.cut = group, parts, nbytes, cut
 
     @staticmethod
     def copy_of(
-        source: Buffer, group: Group, shape: Shape, itemsize: int, cut: Cut | None, may_differ: bool = True
+        source: Buffer, group: DeviceGroup, shape: Shape, itemsize: int, cut: Cut | None, may_differ: bool = True
     ) -> Shards:
         """Another buffer's tensor on a group. `shape` may be symbolic, and says how much memory to set aside."""
         nbytes = capacity(shape) * itemsize

@@ -26,7 +26,7 @@ DTYPES: dict[torch.dtype, DType] = {
 _THEIRS = {ours: theirs for theirs, ours in DTYPES.items()}
 
 
-class _Block:
+class _Viewable:
     """Memory as NumPy can view it. The view keeps its owner alive."""
 
     def __init__(self, owner: object, address: int, nbytes: int) -> None:
@@ -48,7 +48,7 @@ class Borrowed:
     def read(self, dtype: np.dtype[Any], shape: tuple[int, ...], offset: int = 0) -> NDArray[Any]:
         if not self.nbytes:
             return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, np.asarray(_Block(self, self.address, self.nbytes)), offset).copy()
+        return np.ndarray(shape, dtype, np.asarray(_Viewable(self, self.address, self.nbytes)), offset).copy()
 
 
 def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
@@ -87,7 +87,7 @@ def hand_over(stored: Tensor, order: Sequence[int]) -> torch.Tensor:
     if 0 in shape:
         return torch.empty_strided(shape, strides, dtype=_THEIRS[value.dtype], device="cpu")
     assert owner is not None and isinstance(owner.buffer, HostBuffer | Borrowed)
-    array = np.asarray(_Block(owner.buffer, owner.buffer.address, count * value.dtype.itemsize))
+    array = np.asarray(_Viewable(owner.buffer, owner.buffer.address, count * value.dtype.itemsize))
     # A result that equals an input, a constant or another result shares its buffer, but PyTorch may write to either.
     storage = torch.from_numpy(array if owner is value else array.copy()).untyped_storage()
     return torch.empty(0, dtype=_THEIRS[value.dtype], device="cpu").set_(storage, 0, shape, strides)

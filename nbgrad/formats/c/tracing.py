@@ -22,7 +22,7 @@ from nbgrad.tensor.value import Value
 from nbgrad.transforms.containers import Nest, flatten, unflatten
 from nbgrad.transforms.guards import Watcher
 from nbgrad.transforms.jit.signature import signature
-from nbgrad.transforms.jit.trace import Source, Trace
+from nbgrad.transforms.jit.trace import SourceTensor, Trace
 
 
 class Port(NamedTuple):
@@ -116,7 +116,7 @@ def _sort(trace: Trace, labels: list[str], variables: list[Node]) -> Traced:
     )
 
 
-def _obstacles(trace: Trace, variables: list[Node], written: list[Source], order: list[Value]) -> Iterator[str]:
+def _obstacles(trace: Trace, variables: list[Node], written: list[SourceTensor], order: list[Value]) -> Iterator[str]:
     """Why one trace could not serve every call. Under `jit`, most of these would only cause another."""
     sources = trace.sources
     if not order:

@@ -11,9 +11,9 @@ from nbgrad.report.views.document import (
     Bar,
     Block,
     Columns,
+    Details,
     Document,
     Facts,
-    Fold,
     Paragraph,
     Span,
     Table,
@@ -77,20 +77,24 @@ class Comparison:
         apart = [] if name == first else [quiet("cannot compare") if error is None else f"{error:.2g}"]
         return [[strong(name)], [f"{len(record.kernels):,}"], *measured, apart]
 
-    def _differences(self, first: str, name: str, lines: int, show: tuple[str, ...] | None, is_open: bool) -> Fold:
+    def _differences(self, first: str, name: str, lines: int, show: tuple[str, ...] | None, is_open: bool) -> Details:
         old, new = (_heaviest(self._records[one]) for one in (first, name))
         title: Text = [strong(name), quiet(f" against {first}")]
         if old is None or new is None:
-            return Fold(title, [Paragraph([quiet("One of them ran no kernel.")])])
+            return Details(title, [Paragraph([quiet("One of them ran no kernel.")])])
         formulas = [[row.kernel.formula for row in self._records[one].rows()] for one in (first, name)]
         if len(formulas[0]) != len(formulas[1]):  # then no kernel of one need have its like in the other
             before, after = ("\n\n".join(each) for each in formulas)
-            return Fold([*title, quiet(", in their formulas")], [difference(before, after, "python", lines)], is_open)
+            return Details(
+                [*title, quiet(", in their formulas")], [difference(before, after, "python", lines)], is_open
+            )
         blocks: list[Block] = [
             Facts([(first, opt_chips(old.call.kernel.opts)), (name, opt_chips(new.call.kernel.opts))])
         ]
         blocks += code_differences(old, new, lines, show)
-        return Fold([*title, quiet(f", in the kernel with the most work ({new.name})")], blocks, is_open or bool(show))
+        return Details(
+            [*title, quiet(f", in the kernel with the most work ({new.name})")], blocks, is_open or bool(show)
+        )
 
     def __str__(self) -> str:
         return as_text(self.view())
@@ -124,5 +128,5 @@ def code_differences(
         changes: Block = difference(before.text, after.text, after.language, lines)
         if before.language != after.language:  # no line would be in both
             changes = Columns([[listing(one.text, one.language, lines // 2)] for one in (before, after)])
-        blocks.append(Fold([strong(after.title), counts], [changes], bool(show) or not blocks))
+        blocks.append(Details([strong(after.title), counts], [changes], bool(show) or not blocks))
     return blocks or [Paragraph([quiet("The code is the same.")])]

@@ -138,7 +138,7 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class Fold:
+class Details:
     """Blocks that open from a title. Text cannot be clicked on, so there a closed fold is its title at most."""
 
     title: Text
@@ -153,5 +153,5 @@ class Columns:
     columns: Sequence[Sequence[Block]]
 
 
-Block = Headline | Heading | Paragraph | Facts | Table | Listing | Picture | Fold | Columns
+Block = Headline | Heading | Paragraph | Facts | Table | Listing | Picture | Details | Columns
 Document = Sequence[Block]

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Collection, Sequence
 
-from nbgrad.compile.fusion.costs import VIEWS
 from nbgrad.compile.ir.graph import Reduction
 from nbgrad.compile.ir.kernel import Array
 from nbgrad.compile.ir.node import Node, walk
-from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.op import VIEWS, Op
 from nbgrad.compile.ir.size import largest
 from nbgrad.compile.schedule import Call
 from nbgrad.compile.sharding.exchanges import Exchange

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nbgrad.compile.ir.custom import Custom
 from nbgrad.compile.ir.printing.loops import procedure_lines
-from nbgrad.compile.opts.text import Opt
+from nbgrad.compile.opts.apply import Opt
 from nbgrad.devices.buffer import show_bytes
 from nbgrad.report.kernel_check import KernelCheck
 from nbgrad.report.kernels import KernelLaunch, Row
@@ -17,9 +17,9 @@ from nbgrad.report.record import Record
 from nbgrad.report.views.document import (
     Bar,
     Block,
+    Details,
     Document,
     Facts,
-    Fold,
     Inline,
     Paragraph,
     Table,
@@ -92,10 +92,10 @@ def left_out(rows: Sequence[Row], shown: Sequence[Row], timings: bool) -> list[B
     return [Paragraph([quiet(f"{rest}{share} left out. "), code("-o report"), quiet(" keeps them all.")])]
 
 
-def row_fold(row: Row, blocks: Document, is_open: bool) -> Fold:
+def row_fold(row: Row, blocks: Document, is_open: bool) -> Details:
     result = [line for line in row.kernel.formula.splitlines() if not line.startswith(" ")][-1]
     title = [quiet(f"{row.number} "), strong(row.kernel.name)]
-    return Fold(title, blocks, is_open, is_open_in_text=True, preview=shortened(result, 90))
+    return Details(title, blocks, is_open, is_open_in_text=True, preview=shortened(result, 90))
 
 
 def row_name(row: Row) -> list[Inline]:
@@ -219,7 +219,7 @@ def level_fold(kernel: KernelLaunch, level: str, lines: int, is_open: bool) -> l
     if not text:
         return [Paragraph([quiet(f"There is no {title} to show for {kernel.call.kernel.target.name}.")])] * is_open
     size = quiet(f"  {counted(len(text.splitlines()), 'line')}" + f" · {remark}" * bool(remark))
-    return [Fold([strong(title), size], [listing(text, language, lines // (1 + (level == "loops")))], is_open)]
+    return [Details([strong(title), size], [listing(text, language, lines // (1 + (level == "loops")))], is_open)]
 
 
 def line_view(kernel: KernelLaunch, line: Line, most: int) -> Document:
@@ -235,5 +235,5 @@ def line_view(kernel: KernelLaunch, line: Line, most: int) -> Document:
         _, text, language, _ = level_of(kernel, level)
         count = quiet(f"  {counted(len(picked), 'line')} from {origins.scope.place(line)}")
         if picked or level == "loops":  # not every renderer says which node a line spells
-            blocks.append(Fold([strong(level), count], [highlighted(text, language, picked, most)], is_open=True))
+            blocks.append(Details([strong(level), count], [highlighted(text, language, picked, most)], is_open=True))
     return blocks

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from enum import Enum
 
-from nbgrad.compile.fusion.costs import VIEWS
 from nbgrad.compile.ir.node import Node, walk
+from nbgrad.compile.ir.op import VIEWS
 from nbgrad.report.run import Run
 from nbgrad.report.views.document import Tone
 
 
-class Phase(Enum):
+class TrainingPhase(Enum):
     FORWARD = Tone.BLUE
     BACKWARD = Tone.ORANGE  # it holds part of a gradient
     UPDATE = Tone.PURPLE  # it holds none, but comes of one
@@ -20,7 +20,7 @@ class Phase(Enum):
         return self.name.lower()
 
 
-def phases_of(run: Run) -> list[Phase]:
+def phases_of(run: Run) -> list[TrainingPhase]:
     """The phase of each of a schedule's kernels.
 
     Differentiating records some forward values again, so an operation is a gradient's only if nothing else made it.
@@ -44,5 +44,7 @@ def phases_of(run: Run) -> list[Phase]:
                 derived.add(node)
         # A forward kernel may also store a factor of a gradient, such as the mask of a ReLU.
         is_forward = not call.outputs or not derived.issuperset(call.outputs)
-        phases.append(Phase.FORWARD if is_forward else Phase.BACKWARD if has_gradient else Phase.UPDATE)
+        phases.append(
+            TrainingPhase.FORWARD if is_forward else TrainingPhase.BACKWARD if has_gradient else TrainingPhase.UPDATE
+        )
     return phases

@@ -21,10 +21,10 @@ from nbgrad.report.views.document import (
     Block,
     CodeLine,
     Columns,
+    Details,
     Document,
     Facts,
     Figure,
-    Fold,
     Heading,
     Headline,
     Listing,
@@ -94,7 +94,7 @@ def _in_order(passes: dict[str, list[Rewrite]], rewrites: Sequence[Rewrite]) -> 
     return [(name, passes[name]) for name in order]
 
 
-def _pass(name: str, rewrites: Sequence[Rewrite], longest: int, detail: float) -> Fold:
+def _pass(name: str, rewrites: Sequence[Rewrite], longest: int, detail: float) -> Details:
     counts = Counter(rewrite.rule for rewrite in rewrites)
     examples = {rewrite.rule: rewrite for rewrite in reversed(rewrites)}
     # The user's own come first, so that they are never among those left out.
@@ -113,7 +113,7 @@ def _pass(name: str, rewrites: Sequence[Rewrite], longest: int, detail: float) -
         strong(name),
         quiet(f"  {counted(len(rewrites), 'step')}"),
     ]
-    return Fold(title, blocks, preview=shortened(", ".join(rule for rule, _ in shown), 84))
+    return Details(title, blocks, preview=shortened(", ".join(rule for rule, _ in shown), 84))
 
 
 def _change(rewrite: Rewrite, lines: int) -> Block:
@@ -146,10 +146,12 @@ def step_view(rewrite: Rewrite) -> Document:
     if isinstance(step.function, UserRule):
         if step.function.source:
             source = listing(textwrap.dedent(step.function.source), "python", 60)
-            blocks.append(Fold([strong("its code"), quiet("  as you wrote it")], [source], True))
+            blocks.append(Details([strong("its code"), quiet("  as you wrote it")], [source], True))
     elif function := action.run if action else _functions().get(rewrite.rule):
         source = listing(inspect.getsource(function), "python", 60)
-        blocks.append(Fold([strong("its code"), quiet("  in "), code(function.__module__, Tone.GREY)], [source], True))
+        blocks.append(
+            Details([strong("its code"), quiet("  in "), code(function.__module__, Tone.GREY)], [source], True)
+        )
     return blocks
 
 

@@ -13,9 +13,9 @@ from nbgrad.report.run import Run
 from nbgrad.report.views.charts import lifetime_chart
 from nbgrad.report.views.document import (
     Block,
+    Details,
     Document,
     Figure,
-    Fold,
     Heading,
     Headline,
     Paragraph,
@@ -31,7 +31,7 @@ from nbgrad.report.views.drawing import Label
 from nbgrad.report.views.figures import where
 from nbgrad.report.views.graphs import schedule_graph
 from nbgrad.report.views.kernels import NOTHING_RAN
-from nbgrad.report.views.phases import Phase, phases_of
+from nbgrad.report.views.phases import TrainingPhase, phases_of
 from nbgrad.report.views.sharding import bytes_sent, what_moves, where_tensors_live
 
 #: At full detail: the schedules that are drawn, and for each its kernels in the graph and table, and its buffers.
@@ -56,7 +56,7 @@ def schedule_view(record: Record, detail: float = 1.0) -> Document:
             body = _one_schedule(run, schedules[run], detail * max(share, 0.25))
             times = f", launched {launches[run]:,} times" * (launches[run] > 1)
             title = [strong(f"Schedule {number}"), quiet(f"  {counted(len(schedules[run]), 'kernel')}{times}")]
-            blocks += body if len(schedules) == 1 else [Fold(title, body, run is largest[0], is_open_in_text=True)]
+            blocks += body if len(schedules) == 1 else [Details(title, body, run is largest[0], is_open_in_text=True)]
     if len(schedules) > len(largest):
         blocks.append(Paragraph([quiet(f"{counted(len(schedules) - len(largest), 'shorter schedule')} left out.")]))
     return blocks
@@ -65,8 +65,8 @@ def schedule_view(record: Record, detail: float = 1.0) -> Document:
 def _headline(record: Record, largest: Run) -> Headline:
     figures = [Figure(counted(len(record.kernels), "kernel"), where(record, with_threads=False))]
     phases = Counter(phases_of(largest))
-    if len(record.launches) == 1 and set(phases) - {Phase.FORWARD}:
-        figures += [Figure(str(phases[phase]), phase.title, phase.value) for phase in Phase if phases[phase]]
+    if len(record.launches) == 1 and set(phases) - {TrainingPhase.FORWARD}:
+        figures += [Figure(str(phases[phase]), phase.title, phase.value) for phase in TrainingPhase if phases[phase]]
     if sharded := [launch.run for launch in record.launches if launch.run.group]:
         sent = sum(times * bytes_sent(run, run.schedule.exchanges) for run, times in Counter(sharded).items())
         exchanges = counted(sum(len(run.schedule.exchanges) for run in sharded), "exchange")
@@ -90,7 +90,7 @@ def _one_schedule(run: Run, kernels: Numbered, detail: float) -> list[Block]:
     first = max(min(busiest - nodes // 2, len(kernels) - nodes), 0)
     drawn = range(first, min(first + nodes, len(kernels)))
     graph = schedule_graph(run, titles, [phase.value for phase in phases], drawn)
-    is_training = set(phases) != {Phase.FORWARD}
+    is_training = set(phases) != {TrainingPhase.FORWARD}
 
     def stored_bytes(step: int) -> int:
         return sum(map(nbytes_of, kernels[step][1].call.outputs))

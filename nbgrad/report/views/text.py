@@ -11,9 +11,9 @@ from nbgrad.report.views.document import (
     Bar,
     Block,
     Columns,
+    Details,
     Document,
     Facts,
-    Fold,
     Heading,
     Headline,
     Inline,
@@ -84,9 +84,9 @@ def _block_lines(block: Block) -> Iterator[Text]:
         case Listing():
             for line in block.lines:
                 yield [Span(line.mark and f"{line.mark} ", _MARKS.get(line.mark)), *line.spans]
-        case Fold() if block.is_open or block.is_open_in_text:
+        case Details() if block.is_open or block.is_open_in_text:
             yield from ([], block.title, *([_INDENT, *line] for line in _lines(block.blocks)), [])
-        case Fold():
+        case Details():
             yield [quiet("▸ "), *block.title]
         case Columns():
             for column in block.columns:

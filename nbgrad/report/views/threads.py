@@ -11,7 +11,7 @@ from nbgrad.report.kernels import KernelLaunch
 from nbgrad.report.views.document import (
     Block,
     CodeLine,
-    Fold,
+    Details,
     Listing,
     Paragraph,
     Span,
@@ -44,7 +44,7 @@ def threads_fold(kernel: KernelLaunch, is_open: bool) -> list[Block]:
     for one in [one for one in traffic if one.threads][:_MAPS]:
         caption = [code(one.array.name), quiet(f": the first thread of block 0 to {one.verb} each element")]
         blocks += [Paragraph(caption), thread_map(one)]
-    return [Fold([strong("threads"), quiet(f"  {launches}")], blocks, is_open)]
+    return [Details([strong("threads"), quiet(f"  {launches}")], blocks, is_open)]
 
 
 def _kind(traffic: Traffic) -> str:

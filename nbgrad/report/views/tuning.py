@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nbgrad.compile.ir.custom import Custom
 from nbgrad.compile.ir.kernel import Kernel, Loop, Mode
 from nbgrad.compile.ir.node import Role
-from nbgrad.compile.opts.text import Opt
+from nbgrad.compile.opts.apply import Opt
 from nbgrad.report.kernels import KernelLaunch, Row
 from nbgrad.report.timing import show_seconds
 from nbgrad.report.views.charts import attempts_chart

@@ -18,13 +18,13 @@ from nbgrad.compile.sharding.exchanges import Exchange
 from nbgrad.compile.target import Options, Target
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.device import Dispatch
-from nbgrad.devices.sharding.group import Group
+from nbgrad.devices.sharding.group import DeviceGroup
 from nbgrad.devices.sharding.shards import Cut, Shards
 from nbgrad.runtime.distributed.job import Lane, Piece, ShardedJob
 from nbgrad.runtime.executable import Executable, Launch, Plan, load
 
 
-def on_group(graph: Graph, group: Group, inputs: Sequence[Split | None]) -> Graph:
+def on_group(graph: Graph, group: DeviceGroup, inputs: Sequence[Split | None]) -> Graph:
     """A graph whose inputs are split in these ways. The device's index is its last variable."""
     variables = (*graph.variables, device_index(group.size))
     return replace(graph, variables=variables, sharding=Sharding(group.size, tuple(inputs)))
@@ -33,9 +33,9 @@ def on_group(graph: Graph, group: Group, inputs: Sequence[Split | None]) -> Grap
 class ShardedExecutable(Executable):
     """As an `Executable`, it is the first local device's. `threads` are for each device."""
 
-    group: Group
+    group: DeviceGroup
 
-    def __init__(self, graph: Graph, group: Group, options: Options, threads: int) -> None:
+    def __init__(self, graph: Graph, group: DeviceGroup, options: Options, threads: int) -> None:
         super().__init__(graph, group.first, options, threads)
         self.group = group
         self.members: dict[int, Executable] = {}

@@ -24,7 +24,7 @@ from nbgrad.devices.cpu.memory import HostBuffer
 from nbgrad.devices.cpu.workers import finish_background_work
 from nbgrad.devices.device import Copy, Dispatch, Fault, Job, Routine, Script
 from nbgrad.devices.interrupts import interrupts_deferred
-from nbgrad.devices.sharding.group import Group
+from nbgrad.devices.sharding.group import DeviceGroup
 from nbgrad.devices.sharding.link import Array, Link, Span
 from nbgrad.devices.sharding.threads import ThreadLink
 from nbgrad.runtime.distributed.collectives import take_part
@@ -64,7 +64,7 @@ class Lane:
         pieces = (step for step in self.steps if isinstance(step, Piece))
         self.jobs = {piece.start: piece.routine.job(self.buffers, passed) for piece in pieces}
 
-    def run(self, group: Group, link: Link, may_commit: Callable[[], bool], is_timed: bool) -> Fault | None:
+    def run(self, group: DeviceGroup, link: Link, may_commit: Callable[[], bool], is_timed: bool) -> Fault | None:
         exchanges = 0
         for step in self.steps:
             began = time.perf_counter()
@@ -94,7 +94,7 @@ class Lane:
         is_symbolic = Symbolic in map(type, node.shape)
         return self.plan.executable.measure(node.shape, self.scalars) if is_symbolic else node.shape  # type: ignore[return-value]
 
-    def _exchange(self, exchange: Exchange, group: Group, link: Link) -> None:
+    def _exchange(self, exchange: Exchange, group: DeviceGroup, link: Link) -> None:
         """A device with memory of its own exchanges through the host's."""
         places, numbers = self.plan.memory.places, self.plan.executable.schedule.numbers
         sources, results, uploads = [], [], []
@@ -129,7 +129,9 @@ def _view(buffer: HostBuffer, dtype: np.dtype[np.generic], shape: tuple[int, ...
 
 
 class ShardedJob:
-    def __init__(self, group: Group, lanes: list[Lane], scalars: list[Number], random: list[int], purpose: str) -> None:
+    def __init__(
+        self, group: DeviceGroup, lanes: list[Lane], scalars: list[Number], random: list[int], purpose: str
+    ) -> None:
         """`random` says which of the scalars are the generator's. Ranks must agree on the `purpose`."""
         self.group, self.lanes, self.scalars, self.random, self.purpose = group, lanes, scalars, random, purpose
         self._spans: list[Span] = []

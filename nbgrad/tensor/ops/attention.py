@@ -11,7 +11,7 @@ from nbgrad.compile.ir.graph import AttentionMaximum
 from nbgrad.tensor import primitives
 from nbgrad.tensor.composite import composite
 from nbgrad.tensor.dtypes import accumulator, floating
-from nbgrad.tensor.ops.contraction import contraction_dtypes
+from nbgrad.tensor.ops.products import contraction_dtypes
 from nbgrad.tensor.promotion import to_tensor
 from nbgrad.tensor.tensor import Tensor, family
 

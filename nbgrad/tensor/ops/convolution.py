@@ -16,7 +16,7 @@ from nbgrad.compile.ir.size import Shape
 from nbgrad.tensor import primitives
 from nbgrad.tensor.composite import composite
 from nbgrad.tensor.dtypes import DTypeLike
-from nbgrad.tensor.ops.contraction import contraction_dtypes, sum_of_products
+from nbgrad.tensor.ops.products import contraction_dtypes, sum_of_products
 from nbgrad.tensor.ops.windows import PerAxis, Slide, WindowPadding, per_axis, slides_of, windows
 from nbgrad.tensor.symbolic import from_size, to_shape
 from nbgrad.tensor.tensor import Tensor, family

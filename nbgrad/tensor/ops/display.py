@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from nbgrad.devices.null import NullDevice
 from nbgrad.devices.registry import open_device
-from nbgrad.devices.sharding.group import Group
+from nbgrad.devices.sharding.group import DeviceGroup
 from nbgrad.tensor.display.heat_map import HeatMap
 from nbgrad.tensor.display.summary import Summary
 from nbgrad.tensor.mode import mode
@@ -41,7 +41,7 @@ def _is_readable(tensor: Tensor) -> bool:
 
 def _why_unread(tensor: Tensor) -> str:
     device = open_device(tensor.device)
-    if isinstance(device.first if isinstance(device, Group) else device, NullDevice):
+    if isinstance(device.first if isinstance(device, DeviceGroup) else device, NullDevice):
         return "which holds no values"
     cut = getattr(getattr(value_in(tensor).owner, "buffer", None), "cut", None)
     return "whose values only all ranks together can read" if cut and getattr(device, "ranks", None) else _LAZY

@@ -14,7 +14,7 @@ from nbgrad.compile.ir.size import capacity
 from nbgrad.tensor import primitives
 from nbgrad.tensor.arguments import spread
 from nbgrad.tensor.dtypes import DTypeLike, total_dtype
-from nbgrad.tensor.ops.contraction import arrange, contract, contraction_dtypes
+from nbgrad.tensor.ops.products import arrange, contract, contraction_dtypes
 from nbgrad.tensor.symbolic import to_shape
 from nbgrad.tensor.tensor import Tensor, family
 

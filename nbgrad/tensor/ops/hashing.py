@@ -33,7 +33,7 @@ _LAZY_BLOCKS = 4
 
 
 def _round_constants() -> Iterator[int]:
-    """Step ι's constants: seven bits each, from a linear feedback shift register."""
+    """ViewOp ι's constants: seven bits each, from a linear feedback shift register."""
     register = 1
     for _ in range(_ROUNDS):
         constant = 0

@@ -22,7 +22,7 @@ def _is_only_random(value: Value) -> bool:
     for lazy in in_order([value], lambda lazy: lazy.inputs):
         if lazy.op is Op.INPUT and lazy.cut is not None:  # what computed it is remembered for one run back
             run, position = lazy.cut
-            ops.update(run.rows[at][0] for at in in_order([position], lambda at, rows=run.rows: rows[at][4:]))
+            ops.update(run.rows[at].op for at in in_order([position], lambda at, rows=run.rows: rows[at].inputs))
         else:
             ops.add(lazy.op)
     return Op.THREEFRY in ops and Op.INPUT not in ops

@@ -12,7 +12,7 @@ from nbgrad.tensor.symbolic import evaluate
 from nbgrad.tensor.tensor import Tensor
 from nbgrad.tensor.views import leave_unseen_base
 from nbgrad.transforms.jit.signature import Signature, state_of
-from nbgrad.transforms.jit.trace import Source, Trace, ambience
+from nbgrad.transforms.jit.trace import SourceTensor, Trace, ambience
 from nbgrad.transforms.jit.weights import Weights
 
 
@@ -26,7 +26,7 @@ def _nothing() -> None:
     return None
 
 
-def _is_steady(source: Source) -> bool:
+def _is_steady(source: SourceTensor) -> bool:
     """Whether its state can change only with its value or its `requires_grad`, and the function changes neither."""
     is_own = source.tensor._parent is None and isinstance(source.origin, ref)
     return is_own and not (source.written or source.asked) and type(source.value.device) is str

@@ -45,8 +45,8 @@ def operations(description: Description, given: int) -> list[Operation]:
     """A trace's graph, free of the values in its first `given` positions."""
     found = []
     for position, (value, row) in enumerate(zip(description.values, description.rows, strict=True)):
-        arg = None if position < given else value if row[0] is Op.INPUT else value.arg
-        found.append(Operation(row[0], value.dtype, value.shape, arg, row[4:], is_tracked(value)))
+        arg = None if position < given else value if row.op is Op.INPUT else value.arg
+        found.append(Operation(row.op, value.dtype, value.shape, arg, row.inputs, is_tracked(value)))
     return found
 
 

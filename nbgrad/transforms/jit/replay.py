@@ -15,11 +15,10 @@ from nbgrad.runtime import launch
 from nbgrad.runtime.executable import Plan
 from nbgrad.runtime.origin import Origin
 from nbgrad.tensor.compiled import find
-from nbgrad.tensor.donation import held_elsewhere
 from nbgrad.tensor.generator import generator
 from nbgrad.tensor.history import History
-from nbgrad.tensor.lineage import Run, note_run
-from nbgrad.tensor.realize import realize, shared
+from nbgrad.tensor.lineage import Realisation, note_realisation
+from nbgrad.tensor.realize import held_elsewhere, realize, shared
 from nbgrad.tensor.structure import Description, describe
 from nbgrad.tensor.symbolic import Bound, evaluate, from_size
 from nbgrad.tensor.tensor import Tensor, announce_change, value_in
@@ -115,7 +114,7 @@ class Replay:
         depends = [1 << slot for slot in range(count)]  # for each position, a set of inputs, as bits
         for row in description.rows[count:]:
             bits = 0
-            for operand in row[4:]:
+            for operand in row.inputs:
                 bits |= depends[operand]
             depends.append(bits)
         overwritten = sum(1 << slot for slot in self._overwritten)
@@ -168,7 +167,7 @@ class Replay:
             owners = [value.owner for value in values]  # type: ignore[misc]
             buffers = [owner.buffer for owner in owners]
         shared.last_run = tick()
-        run = note_run(shared.last_run, self._rows, self._watched, values, weights and weights.run)
+        run = note_realisation(shared.last_run, self._rows, self._watched, values, weights and weights.run)
         if weights is not None:
             values, owners, buffers = weights.values + values, weights.owners + owners, weights.buffers + buffers
         if self._constants:
@@ -183,7 +182,9 @@ class Replay:
         realize([value_in(tensors[number]) for number in self._inputs])  # all in one program
         values = [value_in(tensors[number]) for number in self._steady]
         owners: list[Any] = [value.owner for value in values]
-        gathered = Gathered(values, owners, [owner.buffer for owner in owners], note_run(tick(), (), (), values))
+        gathered = Gathered(
+            values, owners, [owner.buffer for owner in owners], note_realisation(tick(), (), (), values)
+        )
         self.conditions.weights.keep([tensors[number] for number in self.conditions.steady], gathered)
         return gathered
 
@@ -229,7 +230,7 @@ class Replay:
         values: list[Value],
         owners: list[Value],
         donated: tuple[int, ...],
-        run: Run,
+        run: Realisation,
         results: Sequence[Buffer],
     ) -> None:
         """Give the written tensors their new values, and make the others. Doing it twice does no harm."""

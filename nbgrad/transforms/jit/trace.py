@@ -34,7 +34,7 @@ class Drawn(int):
     offset: int | None = None
 
 
-class Source:
+class SourceTensor:
     """An outside tensor, as the function first found it.
 
     `origin` says how to find it again: None for an argument, a weak reference for a tensor that the function reaches
@@ -64,7 +64,7 @@ class Trace:
 
     def __init__(self, for_export: bool = False) -> None:
         self.start, self.ambience, self.for_export = tick(), ambience(), for_export
-        self.sources: list[Source] = []
+        self.sources: list[SourceTensor] = []
         self.made: dict[int, ref[Tensor]] = {}
         self.comparisons: dict[tuple[Node, Test], bool] = {}  # how an expression compared with 0
         self.fixed: set[Node] = set()  # bound variables that are part of the function, not of its arguments
@@ -75,7 +75,7 @@ class Trace:
         self.nest: Nest | None = None
         self.results: list[Any] = []
         self.is_unguarded = False  # it used something that no guard can cover, such as a lock
-        self._seen: dict[int, Source] = {}  # the first source for each tensor, by its id
+        self._seen: dict[int, SourceTensor] = {}  # the first source for each tensor, by its id
 
     def read(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -139,7 +139,7 @@ class Trace:
 
     # Sources.
 
-    def source(self, tensor: Tensor) -> Source | None:
+    def source(self, tensor: Tensor) -> SourceTensor | None:
         """What is known of a tensor, or None if the function made it."""
         if id(tensor) in self.made:
             return None
@@ -155,9 +155,9 @@ class Trace:
                 self._add(link, ref(link))
         return self._seen[id(tensor)]
 
-    def _add(self, tensor: Tensor, origin: ref[Tensor] | int | None) -> Source:
+    def _add(self, tensor: Tensor, origin: ref[Tensor] | int | None) -> SourceTensor:
         value_in(tensor)  # which may find other sources
-        source = Source(len(self.sources), tensor, origin, self.start)
+        source = SourceTensor(len(self.sources), tensor, origin, self.start)
         source.first = self._seen.setdefault(id(tensor), source).number
         if source.first != source.number:
             source.grad = None  # by now it may be one that the function made, which would then seem to be kept
@@ -167,7 +167,7 @@ class Trace:
         return source
 
     @property
-    def distinct(self) -> list[Source]:
+    def distinct(self) -> list[SourceTensor]:
         return [source for source in self.sources if source.first == source.number]
 
     # Running the function.

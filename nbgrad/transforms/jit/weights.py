@@ -11,7 +11,7 @@ from typing import NamedTuple
 from weakref import ref
 
 from nbgrad.devices.buffer import Buffer
-from nbgrad.tensor.lineage import Run
+from nbgrad.tensor.lineage import Realisation
 from nbgrad.tensor.tensor import Tensor
 from nbgrad.tensor.value import Value
 
@@ -20,7 +20,7 @@ class Gathered(NamedTuple):
     values: list[Value]
     owners: list[Value]  # see `Value.owner`
     buffers: list[Buffer]
-    run: Run  # a run that read these values and no others
+    run: Realisation  # a run that read these values and no others
 
 
 class Weights:

@@ -5,9 +5,8 @@ from dataclasses import replace
 from functools import reduce
 
 from nbgrad.compile.ir.node import Role
-from nbgrad.compile.opts.apply import apply_opt
+from nbgrad.compile.opts.apply import Opt, apply_opt, parse_opts, show_opts
 from nbgrad.compile.opts.axes import IllegalOpt
-from nbgrad.compile.opts.text import Opt, parse_opts, show_opts
 from nbgrad.compile.pipeline import compile_kernel
 from nbgrad.compile.target import TARGETS, Gpu, Options
 from nbgrad.devices.simulator.device import SIMULATED, SimulatorDevice

@@ -8,9 +8,9 @@ from nbgrad.compile.ir.dtype import BFLOAT16, FLOAT16, FLOAT32, INT32
 from nbgrad.compile.ir.graph import AttentionMaximum
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.opts.apply import show_opts
 from nbgrad.compile.opts.axes import IllegalOpt
 from nbgrad.compile.opts.legal import legal_opts
-from nbgrad.compile.opts.text import show_opts
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.target import TARGETS, Options
 from nbgrad.runtime.search import attempts

@@ -7,7 +7,7 @@ import pytest
 from nbgrad.compile.interpret.errors import distance
 from nbgrad.compile.interpret.sampling import Sampler
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.opts.text import show_opts
+from nbgrad.compile.opts.apply import show_opts
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.target import CPU_TARGETS, Options
 from nbgrad.report.bisection import levels_of, run_level

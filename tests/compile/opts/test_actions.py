@@ -5,10 +5,9 @@ import pytest
 from nbgrad.compile.ir.dtype import FLOAT32
 from nbgrad.compile.ir.kernel import Array, Mode, loads_in
 from nbgrad.compile.ir.loops import For, Store, expressions_of, statements_in
-from nbgrad.compile.opts.apply import ACTIONS, apply_opt
+from nbgrad.compile.opts.apply import ACTIONS, apply_opt, parse_opts, show_opts
 from nbgrad.compile.opts.axes import IllegalOpt
 from nbgrad.compile.opts.legal import legal_opts
-from nbgrad.compile.opts.text import parse_opts, show_opts
 from nbgrad.compile.target import TARGETS
 from tests.compile import graphs as g
 from tests.compile.kernels import KINDS, case_of, formula_of, masked_attention

@@ -2,9 +2,8 @@ import random
 
 import pytest
 
-from nbgrad.compile.opts.apply import apply_opt
+from nbgrad.compile.opts.apply import Opt, apply_opt, show_opts
 from nbgrad.compile.opts.axes import IllegalOpt
-from nbgrad.compile.opts.text import Opt, show_opts
 from tests.compile.kernels import case_of, formula_of, masked_attention, random_opts
 from tests.compile.running import Expected, compiled, run, seeds
 

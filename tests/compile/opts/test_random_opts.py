@@ -3,10 +3,9 @@ import re
 
 import pytest
 
-from nbgrad.compile.ir.kernel_check import check_kernel
-from nbgrad.compile.opts.apply import apply_opt
+from nbgrad.compile.ir.kernel import check_kernel
+from nbgrad.compile.opts.apply import Opt, apply_opt, show_opts
 from nbgrad.compile.opts.axes import IllegalOpt
-from nbgrad.compile.opts.text import Opt, show_opts
 from tests.compile.kernels import KINDS, case_of, formula_of, random_opt, random_opts
 from tests.compile.random_graphs import random_case
 from tests.compile.running import Expected, compiled, run, seeds

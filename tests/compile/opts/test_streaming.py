@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from nbgrad import Tensor, capture
+from nbgrad.compile.opts.apply import show_opts
 from nbgrad.compile.opts.axes import IllegalOpt
-from nbgrad.compile.opts.text import show_opts
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.render.machine import assembly
 from nbgrad.compile.target import TARGETS, Options

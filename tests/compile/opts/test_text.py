@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from nbgrad.compile.opts.apply import MOST_OPTS, Opt, parse_opts, show_opts
 from nbgrad.compile.opts.axes import IllegalOpt
-from nbgrad.compile.opts.text import MOST_OPTS, Opt, parse_opts, show_opts
 from tests.compile.kernels import KINDS, case_of, formula_of, random_opts
 
 OPTS = (Opt("split", ("i", 4, "mask")), Opt("place", ("b_tile", "peak.k0")))

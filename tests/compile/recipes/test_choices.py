@@ -9,7 +9,7 @@ import torch
 
 from nbgrad import Tensor, Variable, capture
 from nbgrad.compile.ir.loops import Allocate, statements_in
-from nbgrad.compile.opts.text import show_opts
+from nbgrad.compile.opts.apply import show_opts
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.render.machine import assembly
 from nbgrad.compile.target import TARGETS, Options

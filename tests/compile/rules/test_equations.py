@@ -8,11 +8,11 @@ from nbgrad.compile.ir.combiner import ARGMAX, MAXIMUM
 from nbgrad.compile.ir.dtype import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT8, INT32
 from nbgrad.compile.ir.graph import Allowed, Composite
 from nbgrad.compile.ir.kernel import Array, Memory
-from nbgrad.compile.ir.log import tracing
+from nbgrad.compile.ir.log import logging_rewrites
 from nbgrad.compile.ir.node import TRUE, Axis, Node, Scalar, constant
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.rewrite import Rewriter
-from nbgrad.compile.rules.algebra import contraction, simplify
+from nbgrad.compile.rules.algebra import fma_formation, simplify
 from nbgrad.compile.rules.elements import element, elements
 from nbgrad.compile.rules.numerics import numeric_passes
 from nbgrad.compile.rules.tensors import tensors
@@ -121,7 +121,7 @@ ELEMENTS = [
 ]
 _, ARITHMETIC, GUARDS, FUNCTIONS, _ = numeric_passes(TARGETS["avx2"])
 LOWERING = [
-    (contraction, "fuse_multiply_add", z + x * y, "fma(x, y, z)"),
+    (fma_formation, "fuse_multiply_add", z + x * y, "fma(x, y, z)"),
     (ARITHMETIC, "add_booleans", p + q, "p | q"),
     (ARITHMETIC, "order_booleans", p < q, "~p & q"),
     (ARITHMETIC, "divide_by_power_of_two", m // 8 + m % 8, "(m >> 3) + (m & 7)"),
@@ -138,7 +138,7 @@ LINES = [(rules, *line) for rules, lines in TABLES for line in lines] + LOWERING
 
 @pytest.mark.parametrize(("rules", "name", "given", "goal"), LINES, ids=[line[1] for line in LINES])
 def test_rule(rules, name, given, goal):
-    with tracing() as trace:
+    with logging_rewrites() as trace:
         assert repr(Rewriter(rules)(given)) == goal
     assert name in {step.rule for step in trace.steps}
 
@@ -148,7 +148,7 @@ def test_every_rule_that_simplifies_has_a_line():
 
 
 def test_every_rule_states_its_equation():
-    for rules in (tensors, elements, contraction, *numeric_passes(TARGETS["avx2"])):
+    for rules in (tensors, elements, fma_formation, *numeric_passes(TARGETS["avx2"])):
         assert [name for name, equation in rules.equations.items() if "→" not in equation] == []
 
 
@@ -173,4 +173,4 @@ def test_every_rule_states_its_equation():
     ids=repr,
 )
 def test_no_rule_loses_a_nan_a_sign_a_rounding_or_a_wrap(node):
-    assert Rewriter(simplify + contraction)(node) is node
+    assert Rewriter(simplify + fma_formation)(node) is node

@@ -10,8 +10,8 @@ from nbgrad.compile.ir.node import Axis, Node, Scalar, constant, walk
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.rewrite import Rewriter
 from nbgrad.compile.ir.size import Symbolic
-from nbgrad.compile.lower.assumptions import assuming
 from nbgrad.compile.lower.integers import divisions
+from nbgrad.compile.lower.peeling import assuming
 from nbgrad.compile.rules.algebra import simplify
 from tests.compile.running import seeds
 

@@ -1,6 +1,6 @@
 import pytest
 
-from nbgrad.compile.ir.log import tracing
+from nbgrad.compile.ir.log import logging_rewrites
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.rules.switches import NeededRule, optional_rules
 from nbgrad.compile.target import TARGETS, Options
@@ -29,7 +29,7 @@ def test_switching_off_index_rules_leaves_the_divisions_of_a_reshape():
 
 def test_a_trace_shows_no_step_for_a_rule_that_is_off():
     case = case_of("matmul", (9, 10, 11))
-    with tracing() as trace:
+    with logging_rewrites() as trace:
         kernel_of(case, "fuse_multiply_add")
         assert trace.steps and "fuse_multiply_add" not in {step.rule for step in trace.steps}
         kernel_of(case)

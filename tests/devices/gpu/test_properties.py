@@ -5,7 +5,7 @@ import random
 import pytest
 
 from nbgrad import Device
-from nbgrad.compile.opts.text import show_opts
+from nbgrad.compile.opts.apply import show_opts
 from nbgrad.compile.target import Options
 from nbgrad.runtime.executable import Executable
 from tests.compile.gpu.simulated import random_gpu_opts

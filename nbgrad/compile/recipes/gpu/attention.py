@@ -17,7 +17,7 @@ from nbgrad.compile.recipes.gpu.blocks import (
     shared_room,
     split_always,
 )
-from nbgrad.compile.recipes.gpu.contraction import Shape, shape_of
+from nbgrad.compile.recipes.gpu.contraction import MatmulAxes, axes_of
 from nbgrad.compile.recipes.gpu.rows import place_without_waste, producers_of
 
 #: Queries and keys in a tile of scores, from the best to the smallest.
@@ -28,7 +28,7 @@ _MOST_HELD = 32
 
 def attention(draft: Draft, name: str, threads: int) -> bool:
     """Says whether the stage is the last of an attention that fits. The stages inside it still need their recipes."""
-    shape = shape_of(draft.stage(name))
+    shape = axes_of(draft.stage(name))
     if shape is None or len(shape.terms) > 1 or not all(isinstance(axis.extent, int) for axis in shape.columns):
         return False
     for queries, keys in _TILES:
@@ -47,7 +47,7 @@ def attention(draft: Draft, name: str, threads: int) -> bool:
     return False
 
 
-def _in_one_block(draft: Draft, name: str, shape: Shape, queries: int, threads: int) -> bool:
+def _in_one_block(draft: Draft, name: str, shape: MatmulAxes, queries: int, threads: int) -> bool:
     steps = draft.stage(name).axes[-1]
     tiles, rows = split_always(draft, shape.rows[-1], queries, "pad")
     outer = [*shape.batch, *shape.rows[:-1], tiles]

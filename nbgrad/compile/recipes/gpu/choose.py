@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nbgrad.compile.ir.kernel import Kernel, Memory
 from nbgrad.compile.ir.node import Role
-from nbgrad.compile.opts.text import Opt
+from nbgrad.compile.opts.apply import Opt
 from nbgrad.compile.recipes.draft import Draft, points
 from nbgrad.compile.recipes.gpu.attention import attention
 from nbgrad.compile.recipes.gpu.blocks import THREADS, gpu_of

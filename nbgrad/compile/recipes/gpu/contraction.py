@@ -38,7 +38,7 @@ _FEWEST = 8
 _TERMS_IN_PART = 256
 
 
-class Shape(NamedTuple):
+class MatmulAxes(NamedTuple):
     """A contraction's axes. Only one operand has the rows, and only the other the columns, along which it writes."""
 
     batch: list[Axis]
@@ -47,21 +47,23 @@ class Shape(NamedTuple):
     terms: list[Axis]
 
 
-def shape_of(stage: Stage) -> Shape | None:
+def axes_of(stage: Stage) -> MatmulAxes | None:
     """None unless the stage is a contraction that is worth tiling."""
     if not (operands := stage.factors) or not (axes := free_axes(stage)):
         return None
     along = nearest_axis(stores_of(stage), axes)
     left, right = operands if along in operands[1].axes else operands[::-1]
     rows, columns = ([x for x in axes if x in own.axes - other.axes] for own, other in ((left, right), (right, left)))
-    shape = Shape([x for x in axes if x not in rows + columns], rows, columns, list(stage.axes_that_are(Role.REDUCING)))
+    shape = MatmulAxes(
+        [x for x in axes if x not in rows + columns], rows, columns, list(stage.axes_that_are(Role.REDUCING))
+    )
     is_loaded = all(loads_in((operand,)) for operand in operands)
     return shape if is_loaded and min(map(points, shape[1:])) >= _FEWEST else None
 
 
 def contraction(draft: Draft, name: str, threads: int, may_part: bool = True) -> bool:
     """Says whether the stage could be tiled."""
-    if (shape := shape_of(draft.stage(name))) is None:
+    if (shape := axes_of(draft.stage(name))) is None:
         return False
     is_root = draft.stage(name).within is None
     wanted = 2 * draft.target.cores if is_root else 0
@@ -83,11 +85,11 @@ def contraction(draft: Draft, name: str, threads: int, may_part: bool = True) ->
     return False
 
 
-def _blocks(shape: Shape, rows: int, columns: int) -> int:
+def _blocks(shape: MatmulAxes, rows: int, columns: int) -> int:
     return points(shape.batch) * pieces(points(shape.rows), rows) * pieces(points(shape.columns), columns)
 
 
-def _instruction(draft: Draft, name: str, shape: Shape) -> Matrix | None:
+def _instruction(draft: Draft, name: str, shape: MatmulAxes) -> Matrix | None:
     """The deepest matrix instruction for a stage's operands. float32 loses bits to one, so that must be asked for."""
     dtype, gpu = operand_dtype(draft.kernel, draft.stage(name)), gpu_of(draft)
     if min(map(points, shape[1:])) < 16 or (dtype is FLOAT32 and not gpu.rounds_to_tf32):
@@ -95,7 +97,9 @@ def _instruction(draft: Draft, name: str, shape: Shape) -> Matrix | None:
     return max((one for one in gpu.matrices if one.dtype is dtype), key=lambda one: one.depth, default=None)
 
 
-def _tiled(draft: Draft, name: str, shape: Shape, side: int, depth: int, matrix: Matrix | None, threads: int) -> bool:
+def _tiled(
+    draft: Draft, name: str, shape: MatmulAxes, side: int, depth: int, matrix: Matrix | None, threads: int
+) -> bool:
     draft.order([*shape.batch, *shape.rows, *shape.columns, *shape.terms])
     row, column, term = (merge_all(draft, axes) for axes in shape[1:])
     height, width = (min(side, power_above(axis.limit)) for axis in (row, column))

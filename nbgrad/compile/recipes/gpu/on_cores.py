@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from nbgrad.compile.ir.kernel import Kernel, Mode, Stage
 from nbgrad.compile.ir.node import Role
-from nbgrad.compile.opts.text import Opt
+from nbgrad.compile.opts.apply import Opt
 from nbgrad.compile.recipes.draft import Draft, points
 from nbgrad.compile.recipes.gpu.blocks import gpu_of
 from nbgrad.compile.recipes.gpu.choose import gpu_recipe

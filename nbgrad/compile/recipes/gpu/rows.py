@@ -16,7 +16,7 @@ from nbgrad.compile.recipes.gpu.blocks import (
     shared_room,
     split_always,
 )
-from nbgrad.compile.recipes.gpu.contraction import shape_of
+from nbgrad.compile.recipes.gpu.contraction import axes_of
 from nbgrad.compile.recipes.strides import stores_of
 
 #: A thread should have this many of a row's elements.
@@ -55,7 +55,7 @@ def gather_rows(draft: Draft, name: str, threads: int) -> None:
     arrays = {array for one in producers for array in one.arrays_written}
     loads = [load for load in stage.loads if load.arg in arrays]
     rows = [axis for axis in stage.axes_that_are(Role.PARALLEL) if all(axis in load.axes for load in loads)]
-    if not rows or stage.axes_that_are(Role.ORDERED) or any(map(shape_of, (stage, *producers))):
+    if not rows or stage.axes_that_are(Role.ORDERED) or any(map(axes_of, (stage, *producers))):
         return
     length = max(points(one.axes) for one in (stage, *producers)) // points(rows)
     if points(rows) < draft.target.cores and length > _LONG_ROW:

@@ -10,8 +10,8 @@ from functools import partial
 import ipywidgets
 
 from nbgrad.compile.ir.custom import Custom
+from nbgrad.compile.opts.apply import Opt, parse_opts, show_opts
 from nbgrad.compile.opts.legal import legal_opts
-from nbgrad.compile.opts.text import Opt, parse_opts, show_opts
 from nbgrad.report.kernels import Row
 from nbgrad.report.record import Record
 from nbgrad.report.views.document import Document, Paragraph, Tone

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
 from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import Array, Memory, Mode, Write
 from nbgrad.compile.ir.linear import LinearForm, linear_form
 from nbgrad.compile.ir.loops import Body, For, If, Section, Statement, Store, map_expressions, with_inner
-from nbgrad.compile.ir.node import TRUE, Axis, Node, all_of, iota
+from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, all_of, constant, iota
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.rewrite import Rewriter, Rules
+from nbgrad.compile.ir.rewrite import Rewriter, Rules, Substitution
+from nbgrad.compile.rules.algebra import simplify
 
 addresses = Rules(once=True)
 
@@ -93,3 +97,32 @@ def _widen_write(write: Write, lanes: int, mask: Node) -> Write:
         old = Node(Op.READ, write.value.dtype, (position[0], TRUE, *position[1:]), write.array, (lanes,))
         return Write(write.array, position, mask.where(write.value, old), TRUE, lanes)
     return Write(write.array, position, write.value, mask, lanes)
+
+
+def unroll(body: Body) -> Body:
+    result: list[Statement] = []
+    for statement in body:
+        statement = with_inner(statement, unroll)
+        if isinstance(statement, For) and statement.mode is Mode.UNROLLED:
+            for position in range(statement.axis.limit):
+                result += map_expressions(statement.body, Substitution({statement.axis: constant(position)}, simplify))
+        else:
+            result.append(statement)
+    return tuple(result)
+
+
+def number_tasks(body: Body) -> Body:
+    loops: list[For] = []
+    while len(body) == 1 and isinstance(loop := body[0], For) and loop.mode is Mode.CORES:
+        loops.append(loop)
+        body = loop.body
+    if not loops or (len(loops) == 1 and loops[0].stop.is_constant):
+        return (replace(loops[0], body=body),) if loops else body
+    # Each axis is left as a loop of one iteration, which names its position. The count of tasks is fixed when the
+    # kernel is built, so one that lies beyond a variable extent has no iteration at all.
+    task = Axis("task", math.prod(loop.axis.limit for loop in loops))
+    rest = task.node
+    for loop in reversed(loops):
+        start, rest = simplify_index(rest % loop.axis.limit), rest // loop.axis.limit
+        body = (For(loop.axis, start, simplify_index((start + 1).apply(Op.MIN, loop.stop)), Mode.SERIAL, body),)
+    return (For(task, ZERO, constant(task.limit), Mode.CORES, body),)
