@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -64,6 +65,23 @@ class Job(Protocol):
         """Run, and give each command's seconds."""
 
 
+class PythonJob(ABC):
+    """A job whose commands are issued from Python, so that one method runs it both with timing and without."""
+
+    committed = False
+
+    @abstractmethod
+    def execute(self, is_timed: bool) -> Fault | list[float]:
+        """Run. The seconds that this gives mean nothing unless it `is_timed`."""
+
+    def run(self) -> Fault | None:
+        outcome = self.execute(is_timed=False)
+        return outcome if isinstance(outcome, Fault) else None
+
+    def run_timed(self) -> Fault | list[float]:
+        return self.execute(is_timed=True)
+
+
 class Routine(Protocol):
     """A script that a device has made ready to run, any number of times."""
 
@@ -107,3 +125,9 @@ def copy_to(device: Device, buffer: Buffer) -> Buffer:
 
 def copy_into(destination: Buffer, source: Buffer) -> None:
     destination.write(source.read(np.dtype(np.uint8), (source.nbytes,)))
+
+
+def copy_on_device(device: Device, source: Buffer, destination: Buffer, offset: int = 0, threads: int = 1) -> None:
+    """Copy one of a device's buffers into another, from the byte at `offset` on."""
+    script = Script((Copy(Place(0), Place(1, offset), source.nbytes),), 2, (), None)
+    device.load(script, threads).job([source, destination], ()).run()

@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbgrad.compile.ir.dtype import Number
-from nbgrad.compile.target import Target
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.counters import GlobalCounters
-from nbgrad.devices.cpu.host import host_target
+from nbgrad.devices.cpu.device import CpuDevice
 from nbgrad.devices.device import Routine, Script
 
 if TYPE_CHECKING:
@@ -54,25 +53,15 @@ class _Nothing:
         return [0.0] * self.commands
 
 
-class NullDevice:
+class NullDevice(CpuDevice):
+    """It has the CPU's target, and so the same schedules, but builds and runs nothing."""
+
     is_timed = has_values = False
     toolchain = "none"
-
-    def __init__(self, name: str = "NULL", number: int = 0) -> None:
-        self.name = name
-
-    @property
-    def target(self) -> Target:
-        return host_target()
-
-    def __repr__(self) -> str:
-        return f"<device {self.name}>"
+    allocate = NullBuffer  # type: ignore[assignment]
 
     def describe(self) -> str:
         return "compiles for this CPU and counts, with no memory and no values"
-
-    def allocate(self, nbytes: int) -> Buffer:
-        return NullBuffer(nbytes)
 
     def build(self, kernel: CompiledKernel) -> bytes:
         return b""

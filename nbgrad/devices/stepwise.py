@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from nbgrad.compile.ir.dtype import Number
 from nbgrad.devices.buffer import Buffer
-from nbgrad.devices.device import Copy, Fault, Job, Script
+from nbgrad.devices.device import Copy, Fault, Job, PythonJob, Script
 
 Bytes = NDArray[np.uint8]
 #: Runs a kernel and gives its status. It gets the code, each array's bytes and those after, the scalars, and whether
@@ -32,21 +32,13 @@ class Stepwise:
 
 
 @dataclass
-class _Job:
+class _Job(PythonJob):
     script: Script
     launch: Launcher
     buffers: Sequence[Any]
     scalars: Sequence[Number]
-    committed: bool = False
 
-    def run(self) -> Fault | None:
-        outcome = self._run(is_timed=False)
-        return outcome if isinstance(outcome, Fault) else None
-
-    def run_timed(self) -> Fault | list[float]:
-        return self._run(is_timed=True)
-
-    def _run(self, is_timed: bool) -> Fault | list[float]:
+    def execute(self, is_timed: bool) -> Fault | list[float]:
         """An error or Ctrl-C may come at any point, so inputs that are written over are saved, and put back."""
         blocks: list[Bytes] = [buffer.block[0] for buffer in self.buffers]
         saved = [(block, block.copy()) for block in blocks if self.script.first_overwrite is not None]
@@ -59,13 +51,14 @@ class _Job:
                 if isinstance(command, Copy):
                     source = arrays[0][: command.nbytes]
                     arrays[1][: len(source)] = source
-                elif status := self.launch(
-                    command.kernel.code, arrays, [self.scalars[n] for n in command.scalars], is_timed
-                ):
-                    return Fault(number, status)
+                else:
+                    scalars = [self.scalars[slot] for slot in command.scalars]
+                    if status := self.launch(command.kernel.code, arrays, scalars, is_timed):
+                        return Fault(number, status)
                 seconds.append(time.perf_counter() - start)
             self.committed = True
         finally:
-            for memory, contents in () if self.committed else saved:
-                memory[:] = contents
+            if not self.committed:
+                for memory, contents in saved:
+                    memory[:] = contents
         return seconds

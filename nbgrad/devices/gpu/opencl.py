@@ -42,13 +42,12 @@ def _binding() -> Any:
 
 
 def _hardware(name: str, number: int) -> Any:
-    cl, found = _binding(), []
+    cl = _binding()
     try:
         platforms = cl.get_platforms()
     except cl.Error:  # how the loader says that there is none
         platforms = []
-    for platform in platforms:
-        found += platform.get_devices()
+    found = [device for platform in platforms for device in platform.get_devices()]
     found.sort(key=lambda device: not device.type & cl.device_type.GPU)
     if not found:
         raise Unavailable(f"CL finds no OpenCL driver. {_GET_A_DRIVER}")

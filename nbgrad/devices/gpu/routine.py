@@ -17,7 +17,7 @@ from nbgrad.compile.ir.dtype import Number
 from nbgrad.compile.ir.size import aligned
 from nbgrad.compile.memory import Place
 from nbgrad.devices.buffer import Buffer
-from nbgrad.devices.device import Copy, Dispatch, Fault, Script
+from nbgrad.devices.device import Copy, Dispatch, Fault, PythonJob, Script
 from nbgrad.devices.interrupts import interrupts_deferred
 
 if TYPE_CHECKING:
@@ -62,13 +62,13 @@ class DriverRoutine:
         self.device, self.script = device, script
         dispatches = {n: command for n, command in enumerate(script.commands) if isinstance(command, Dispatch)}
         #: The commands that have a status word each.
-        self.checking = [n for n, one in dispatches.items() if any(phase.checks for phase in one.kernel.phases)]
+        self.checking = [n for n, call in dispatches.items() if any(phase.checks for phase in call.kernel.phases)]
         self.scalar_types = {
             at: dtype.numpy.type
-            for one in dispatches.values()
-            for at, dtype in zip(one.scalars, one.kernel.scalars, strict=True)
+            for call in dispatches.values()
+            for at, dtype in zip(call.scalars, call.kernel.scalars, strict=True)
         }
-        self._divided = {place.buffer for one in dispatches.values() for place in one.places if place.offset}
+        self._divided = {place.buffer for call in dispatches.values() for place in call.places if place.offset}
         steps: list[Command] = []
         self.commands: list[int] = []  # for each step
         commit = None
@@ -84,9 +84,8 @@ class DriverRoutine:
                     if all(phase.blocks) and phase.threads
                 ]
                 if number == script.first_overwrite:  # a kernel's checks come before anything that it overwrites
-                    commit = len(steps) + max(
-                        (n for n, x in enumerate(launches, 1) if x.phase and x.phase.checks), default=0
-                    )
+                    checks = [at for at, launch in enumerate(launches) if launch.phase and launch.phase.checks]
+                    commit = len(steps) + max(checks, default=-1) + 1
                 steps += launches
             self.commands += [number] * (len(steps) - len(self.commands))
         cut = len(steps) if commit is None else commit if self.checking else 0
@@ -98,26 +97,22 @@ class DriverRoutine:
             return Region(*place, aligned(max(nbytes, 1), 8) if place.buffer in self._divided else None)
 
         word = self.checking.index(number) if number in self.checking else 0
-        return *map(region, dispatch.places, dispatch.kernel.arrays), Region(
-            self.script.buffers, word * self.device.target.alignment, 8
-        )
+        status = Region(self.script.buffers, word * self.device.target.alignment, 8)
+        return *map(region, dispatch.places, dispatch.kernel.arrays), status
 
     def job(self, buffers: Sequence[Buffer], scalars: Sequence[Number]) -> DriverJob:
         types = self.scalar_types
-        return DriverJob(
-            self, buffers, [types[at](x).tobytes() if at in types else b"" for at, x in enumerate(scalars)]
-        )
+        packed = [types[at](scalar).tobytes() if at in types else b"" for at, scalar in enumerate(scalars)]
+        return DriverJob(self, buffers, packed)
 
 
-class DriverJob:
+class DriverJob(PythonJob):
     def __init__(self, routine: DriverRoutine, buffers: Sequence[Any], scalars: list[bytes]) -> None:
         self.routine, self.buffers, self.scalars = routine, buffers, scalars
-        self.committed = False
 
-    def run(self) -> Fault | None:
-        return self._run(None)
-
-    def run_timed(self) -> Fault | list[float]:
+    def execute(self, is_timed: bool) -> Fault | list[float]:
+        if not is_timed:
+            return self._run(None) or []
         times: list[float] = []
         if fault := self._run(times):
             return fault

@@ -42,8 +42,10 @@ def _binding() -> Any:
 
 
 def _adapter(name: str, number: int) -> Any:
-    found = [one for one in _binding().gpu.enumerate_adapters_sync() if one.info["backend_type"] != "OpenGL"]
-    found.sort(key=lambda one: [one.info["adapter_type"] != kind for kind in _PREFERRED])
+    found = [
+        adapter for adapter in _binding().gpu.enumerate_adapters_sync() if adapter.info["backend_type"] != "OpenGL"
+    ]
+    found.sort(key=lambda adapter: [adapter.info["adapter_type"] != kind for kind in _PREFERRED])
     if not found:
         raise Unavailable(
             "WEBGPU finds no Vulkan, Metal or Direct3D 12 driver. Install your GPU's or, to use the CPU on Linux, the "
@@ -59,7 +61,8 @@ def _target(adapter: Any) -> Target:
     threads = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"], 256)
     gpu = Gpu(threads, (blocks, blocks, blocks), limits["max-compute-workgroup-storage-size"], load_bytes=0)
     gpu = replace(gpu, arguments=limits["max-storage-buffers-per-shader-stage"], counts_scalars=False)
-    lacks = frozenset(one for feature, types in _WIDE_TYPES.items() if feature not in adapter.features for one in types)
+    missing = _WIDE_TYPES.keys() - adapter.features
+    lacks = frozenset(dtype for feature in missing for dtype in _WIDE_TYPES[feature])
     alignment = max(limits["min-storage-buffer-offset-alignment"], TARGETS["wgsl"].alignment)
     return replace(TARGETS["wgsl"], gpu=gpu, lacks=lacks, alignment=alignment)
 
@@ -77,7 +80,8 @@ class WebGpuDevice(DriverDevice):
     def __init__(self, name: str, number: int) -> None:
         super().__init__(name)
         self.wgpu, self.adapter = _binding(), _adapter(name, number)
-        self.limits, features = self.adapter.limits, [one for one in _WIDE_TYPES if one in self.adapter.features]
+        self.limits = self.adapter.limits
+        features = [feature for feature in _WIDE_TYPES if feature in self.adapter.features]
         self.gpu = self.adapter.request_device_sync(required_features=features, required_limits=self.limits)
         self.target = _target(self.adapter)
         self.total_bytes = self.largest_bytes = self.limits["max-buffer-size"]  # WebGPU does not tell the total

@@ -117,10 +117,9 @@ class _Child:
         try:
             self.connection.send(request)
             while self.connection.poll(seconds if is_running else _PREPARING_SECONDS):
-                if isinstance(answer := self.connection.recv(), bool):
-                    is_running = answer
-                    continue
-                break
+                if not isinstance(answer := self.connection.recv(), bool):
+                    break
+                is_running = answer
             else:
                 raise _too_long(name, seconds if is_running else None)
         except (EOFError, ConnectionError):

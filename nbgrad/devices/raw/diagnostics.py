@@ -46,12 +46,11 @@ def _errors(language: str, log: str, source: list[str]) -> Iterator[Error]:
     if language == "wgsl":
         yield from _naga_errors(log)
         return
-    found = [one for form in _FORMS for one in re.finditer(form, log, re.MULTILINE)]
-    for one in found:
-        yield int(one["line"]), int(one.groupdict().get("column", 0)), one["what"].strip()
-    if (
-        language == "llvm" and not found
-    ):  # the verifier quotes instructions, or a missing function is named, but no line
+    found = [match for form in _FORMS for match in re.finditer(form, log, re.MULTILINE)]
+    for match in found:
+        yield int(match["line"]), int(match.groupdict().get("column", 0)), match["what"].strip()
+    if language == "llvm" and not found:
+        # The verifier quotes instructions, or a missing function is named, but neither comes with a line.
         what, *quoted = log.strip().splitlines() or [""]
         wanted = [text.partition("=")[0].strip() + " =" for text in quoted if "=" in text][-1:]
         wanted += [f"@{name}(" for name in re.findall(r"^@(\w+) is declared", log)]

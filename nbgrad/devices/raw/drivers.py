@@ -48,10 +48,8 @@ def build(code: Code, functions: tuple[str, ...]) -> Any:
         return _build_llvm(device, code, functions)
     cubin = b""
     if code.language == "cuda" and (compiled := compile_for_absent(code, device.target)):
-        entries = re.findall(r"\.entry (\w+)", compiled.ptx)  # C++ mangles a name that is not extern "C"
-        functions = tuple(
-            next((x for x in entries if x.startswith(f"_Z{len(name)}{name}")), name) for name in functions
-        )
+        entries = re.findall(r"\.entry (\w+)", compiled.ptx)
+        functions = tuple(_mangled(name, entries) for name in functions)
         cubin = compiled.cubin
     try:
         with device:
@@ -60,17 +58,27 @@ def build(code: Code, functions: tuple[str, ...]) -> Any:
         raise compile_error(code, str(problem.log)) from None
 
 
+def _mangled(name: str, entries: Sequence[str]) -> str:
+    """A function's name among the PTX entries. C++ mangles a name that is not extern "C"."""
+    return next((entry for entry in entries if entry.startswith(f"_Z{len(name)}{name}")), name)
+
+
 def launch(raw: RawLaunch, tensors: Sequence[Memory], threads: int) -> float:
     """Run to the end, and give the seconds that it took. `tensors` are by slot."""
     device = open_device(raw.code.device)
     built = build(raw.code, tuple(entry.function for entry in raw.entries))
-    memories = [
-        tensors[one.slot] if one.slot >= 0 else None if one.use is Use.VALUE else Memory(device.allocate(one.nbytes))
-        for one in raw.arguments
-    ]
-    words = [memory.buffer for one, memory in zip(raw.arguments, memories, strict=True) if one.use is Use.STATUS]  # type: ignore[union-attr]
-    for word in words:
-        word.write(np.zeros(1, np.int64))
+    memories: list[Memory | None] = []
+    words = []
+    for argument in raw.arguments:
+        if argument.slot >= 0:
+            memories.append(tensors[argument.slot])
+        elif argument.use is Use.VALUE:
+            memories.append(None)
+        else:
+            memories.append(Memory(buffer := device.allocate(argument.nbytes)))
+            if argument.use is Use.STATUS:
+                buffer.write(np.zeros(1, np.int64))
+                words.append(buffer)
     if raw.code.language == "llvm":
         seconds = _launch_on_cores(built, raw, memories, threads)
     else:
@@ -83,8 +91,8 @@ def launch(raw: RawLaunch, tensors: Sequence[Memory], threads: int) -> float:
 def _launch_on_cores(library: Library, raw: RawLaunch, memories: Memories, threads: int) -> float | None:
     """The CPU's runner passes the arrays, a status word of its own, and the values, in that order."""
     pairs = zip(raw.arguments, memories, strict=True)
-    arrays = [memory for one, memory in pairs if memory and one.use is not Use.STATUS]
-    values = [int.from_bytes(one.value, "little") for one in raw.arguments if one.use is Use.VALUE]
+    arrays = [memory for argument, memory in pairs if memory and argument.use is not Use.STATUS]
+    values = [int.from_bytes(argument.value, "little") for argument in raw.arguments if argument.use is Use.VALUE]
     source = Source(raw.code.text, tuple(entry.function for entry in raw.entries), raw.scratch_bytes)
     phases = tuple(Phase((math.prod(entry.blocks), 1, 1)) for entry in raw.entries)
     kernel = KernelBinary(raw.name, "", source, phases, (), (), (), (), flops=0, bytes=0, work=0, has_fixed_work=False)
@@ -98,18 +106,18 @@ def _launch_on_grids(device: Any, functions: Sequence[Any], raw: RawLaunch, memo
     """Each argument's place among the buffers, or among the scalars, is its place among the arguments."""
     is_wgsl, memories = raw.code.language == "wgsl", list(memories)
     arguments: list[Region | int] = []
-    for place, one in enumerate(raw.arguments):
-        nbytes = aligned(max(one.nbytes, 1), 4) if is_wgsl else max(one.nbytes, 1)
-        if is_wgsl and one.use is Use.VALUE:  # WGSL reads a value from a buffer too
-            nbytes = aligned(max(len(one.value), 1), 16)
-            (uniform := device.allocate(nbytes)).write(np.frombuffer(one.value.ljust(nbytes, b"\0"), np.uint8))
+    for place, given in enumerate(raw.arguments):
+        nbytes = aligned(max(given.nbytes, 1), 4) if is_wgsl else max(given.nbytes, 1)
+        if is_wgsl and given.use is Use.VALUE:  # WGSL reads a value from a buffer too
+            nbytes = aligned(max(len(given.value), 1), 16)
+            (uniform := device.allocate(nbytes)).write(np.frombuffer(given.value.ljust(nbytes, b"\0"), np.uint8))
             memories[place] = Memory(uniform)
         memory = memories[place]
         arguments.append(
             Region(place, memory.offset, nbytes if memory.offset or is_wgsl else None) if memory else place
         )
     if is_wgsl:
-        bindings = tuple((one.binding, _binding_kind(one)) for one in raw.arguments)
+        bindings = tuple((given.binding, _binding_kind(given)) for given in raw.arguments)
         functions = [function._replace(bindings=bindings) for function in functions]
     steps = [
         GridLaunch(entry.function, function, entry.blocks, entry.threads, tuple(arguments))
@@ -119,7 +127,7 @@ def _launch_on_grids(device: Any, functions: Sequence[Any], raw: RawLaunch, memo
         for step in steps:
             _refuse_wrong_blocks(device, raw, step)
         blocks = [memory and memory.buffer.memory for memory in memories]
-        return float(sum(device.batch(steps).time(blocks, [one.value for one in raw.arguments])))
+        return float(sum(device.batch(steps).time(blocks, [given.value for given in raw.arguments])))
 
 
 def _binding_kind(argument: Argument) -> str:
@@ -138,9 +146,8 @@ def _as_kernel_failure(device: Any, raw: RawLaunch) -> Iterator[None]:
         raise KernelFailure(f"CUDA could not run {raw.name}: {failure}.{cause}") from None
     except (errors, BuildError) as problem:
         said = problem.log if isinstance(problem, BuildError) else problem
-        raise KernelFailure(
-            f"{'OpenCL' if language == 'opencl' else 'WebGPU'} could not run {raw.name}: {said}"
-        ) from None
+        driver = "OpenCL" if language == "opencl" else "WebGPU"
+        raise KernelFailure(f"{driver} could not run {raw.name}: {said}") from None
 
 
 def _refuse_wrong_blocks(device: Any, raw: RawLaunch, step: GridLaunch) -> None:
@@ -182,7 +189,6 @@ def compile_for_absent(code: Code, target: Target) -> nvrtc.Compiled | None:
     except nvrtc.NoNvrtc:
         raise
     except RuntimeError as problem:  # NVRTC's log follows a line of our own
-        raise compile_error(
-            code, str(problem).partition("\n")[2] if code.language == "cuda" else str(problem)
-        ) from None
+        log = str(problem).partition("\n")[2] if code.language == "cuda" else str(problem)
+        raise compile_error(code, log) from None
     return None

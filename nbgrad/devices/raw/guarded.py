@@ -44,7 +44,7 @@ def run_guarded(
     """`contents` are by slot. `announce` is told when the user's code starts to run, and when it has finished."""
     device = open_device(raw.code.device)
     drivers.build(raw.code, tuple(entry.function for entry in raw.entries))
-    images = [filler(one.use, aligned(one.nbytes, 8) + 2 * _MARGIN) for one in raw.tensors]
+    images = [filler(tensor.use, aligned(tensor.nbytes, 8) + 2 * _MARGIN) for tensor in raw.tensors]
     memories = [drivers.Memory(device.allocate(len(image)), _MARGIN) for image in images]
     for image, given, memory in zip(images, contents, memories, strict=True):
         if given is not None:
@@ -58,10 +58,10 @@ def run_guarded(
         return seconds
 
     seconds, outputs = [once()], []
-    for one, before, memory in zip(raw.tensors, images, memories, strict=True):
+    for tensor, before, memory in zip(raw.tensors, images, memories, strict=True):
         after = memory.buffer.read(np.dtype(np.uint8), before.shape)
-        _refuse_stray_writes(raw, one, before != after)
-        outputs += [after[_MARGIN : _MARGIN + one.nbytes]] * (one.use is Use.OUTPUT)
+        _refuse_stray_writes(raw, tensor, before != after)
+        outputs += [after[_MARGIN : _MARGIN + tensor.nbytes]] * (tensor.use is Use.OUTPUT)
     deadline = time.perf_counter() + repeat_seconds
     while time.perf_counter() < deadline and len(seconds) <= _MOST_REPEATS:
         seconds.append(once())

@@ -82,4 +82,6 @@ class RawLaunch:
     @property
     def tensors(self) -> list[Argument]:
         """The inputs and then the outputs."""
-        return sorted((one for one in self.arguments if one.slot >= 0), key=lambda one: one.slot)
+        return sorted(
+            (argument for argument in self.arguments if argument.slot >= 0), key=lambda argument: argument.slot
+        )

@@ -6,15 +6,15 @@ Raw source can fail at any point, so a plan that has some overwrites none of its
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
 import numpy as np
 
 from nbgrad.compile.ir.dtype import Number
-from nbgrad.compile.memory import Place
 from nbgrad.devices.buffer import Buffer
-from nbgrad.devices.device import Copy, Device, Dispatch, Fault, Routine, Script
+from nbgrad.devices.device import Copy, Device, Dispatch, Fault, PythonJob, Routine, Script, copy_on_device
 from nbgrad.devices.raw.launch import RawLaunch, Use
 
 Part = Callable[[Sequence[Buffer], Sequence[Number], bool], Fault | list[float] | None]
@@ -32,7 +32,7 @@ class RawRoutine:
         for are_raw, group in groupby(enumerate(script.commands), lambda pair: _is_raw(pair[1])):
             numbers, commands = zip(*group, strict=True)
             if are_raw:
-                self.parts += zip(numbers, (partial(self.run_raw, one) for one in commands), strict=True)
+                self.parts += zip(numbers, (partial(self.run_raw, command) for command in commands), strict=True)
             else:
                 routine = device.load(script._replace(commands=commands), threads)
                 self.parts.append((numbers[0], partial(_run_stretch, routine)))
@@ -49,19 +49,20 @@ class RawRoutine:
         is_shared = raw.code.language == "wgsl" and len({place.buffer for place in dispatch.places}) < len(memories)
         if raw.seconds is None and raw.code.device == self.device.name and not is_shared:
             return [drivers.launch(raw, memories, self.threads)]
-        inputs = sum(one.use is Use.INPUT for one in raw.tensors)
+        inputs = sum(tensor.use is Use.INPUT for tensor in raw.tensors)
         filled = {*range(inputs), *(inputs + output for _, output in dispatch.kernel.in_place)}
         contents = [
-            memory.buffer.read(np.dtype(np.uint8), (one.nbytes,), memory.offset) if one.slot in filled else None
-            for one, memory in zip(raw.tensors, memories, strict=False)
+            memory.buffer.read(np.dtype(np.uint8), (tensor.nbytes,), memory.offset) if tensor.slot in filled else None
+            for tensor, memory in zip(raw.tensors, memories, strict=False)
         ]
         outputs, seconds = child.run(raw, contents, self.threads)
-        homes = [memory for one, memory in zip(raw.tensors, memories, strict=False) if one.use is Use.OUTPUT]
-        for data, (buffer, offset) in zip(outputs, homes, strict=True):
-            landing = self.device.allocate(len(data))  # a buffer can be written only from its start
-            landing.write(data)
-            copy = Script((Copy(Place(0), Place(1, offset), len(data)),), 2, (), None)
-            self.device.load(copy, self.threads).job([landing, buffer], ()).run()
+        destinations = [
+            memory for tensor, memory in zip(raw.tensors, memories, strict=False) if tensor.use is Use.OUTPUT
+        ]
+        for data, (buffer, offset) in zip(outputs, destinations, strict=True):
+            staging = self.device.allocate(len(data))  # a buffer can be written only from its start
+            staging.write(data)
+            copy_on_device(self.device, staging, buffer, offset, self.threads)
         return seconds
 
 
@@ -72,22 +73,16 @@ def _run_stretch(
     return job.run_timed() if timed else job.run()
 
 
-class _Job:
-    committed = False
+@dataclass
+class _Job(PythonJob):
+    parts: Sequence[tuple[int, Part]]
+    buffers: Sequence[Buffer]
+    scalars: Sequence[Number]
 
-    def __init__(self, parts: Sequence[tuple[int, Part]], buffers: Sequence[Buffer], scalars: Sequence[Number]) -> None:
-        self.parts, self.buffers, self.scalars = parts, buffers, scalars
-
-    def run(self) -> Fault | None:
-        return outcome if isinstance(outcome := self._run(False), Fault) else None
-
-    def run_timed(self) -> Fault | list[float]:
-        return self._run(True)
-
-    def _run(self, timed: bool) -> Fault | list[float]:
+    def execute(self, is_timed: bool) -> Fault | list[float]:
         seconds: list[float] = []
         for first, part in self.parts:
-            if isinstance(outcome := part(self.buffers, self.scalars, timed), Fault):
+            if isinstance(outcome := part(self.buffers, self.scalars, is_timed), Fault):
                 return outcome._replace(command=first + outcome.command)
             seconds += outcome or []
         return seconds

@@ -25,13 +25,13 @@ class DeviceGroup:
         self.name, self.size = name, len(name)
         self.ranks: RankLink | None = name.link
         own = {self.ranks.rank: name[self.ranks.rank].partition("@")[0]} if self.ranks else dict(enumerate(name))
-        self.local: dict[int, Device] = {index: open_device(one) for index, one in own.items()}
+        self.local: dict[int, Device] = {index: open_device(member) for index, member in own.items()}
         self.first = next(iter(self.local.values()))
         self.has_values = self.first.has_values
         if any(device.has_values != self.has_values for device in self.local.values()):
             raise ValueError(f"cannot shard over {name}: NULL holds no values to exchange with the others")
         #: A name for each device that tells it from the others, even if one was given twice.
-        self.labels = [one if name.count(one) == 1 else f"{one} #{index}" for index, one in enumerate(name)]
+        self.labels = [member if name.count(member) == 1 else f"{member} #{index}" for index, member in enumerate(name)]
         self._workers: list[SimpleQueue[Task[Any]]] = []
         self._process, self._lock = 0, threading.Lock()
 

@@ -36,10 +36,8 @@ def _room_for(shapes: Shapes, like: Array) -> tuple[list[Array], tuple[Array, li
     counts = [math.prod(shape) * like.itemsize for shape in shapes]
     memory = np.empty(sum(counts), np.uint8)
     starts = accumulate(counts, initial=0)
-    return [np.ndarray(shape, like.dtype, memory, at) for shape, at in zip(shapes, starts, strict=False)], (
-        memory,
-        counts,
-    )
+    arrays = [np.ndarray(shape, like.dtype, memory, at) for shape, at in zip(shapes, starts, strict=False)]
+    return arrays, (memory, counts)
 
 
 class RankLink(Rendezvous):
@@ -104,7 +102,7 @@ class RankLink(Rendezvous):
         """Rank 0's array."""
         shared = np.array(values, order="C")
         with self.together(f"replicate a tensor of {values.nbytes} bytes"):
-            for piece in _in_pieces(shared.reshape(-1).view(np.uint8)):
+            for piece in _in_pieces(_bytes(shared)):
                 self._finish(self.communicator.Ibcast(piece))
         return shared
 

@@ -17,15 +17,7 @@ from nbgrad.compile.interpret.storage import Computed
 from nbgrad.compile.ir.dtype import Number
 from nbgrad.compile.ir.grid import allocated, grid_of, launched
 from nbgrad.compile.ir.kernel import STATUS, Array, Memory, Write
-from nbgrad.compile.ir.loops import (
-    Allocate,
-    Barrier,
-    Procedure,
-    Section,
-    Statement,
-    Store,
-    statements_in,
-)
+from nbgrad.compile.ir.loops import Allocate, Barrier, Procedure, Section, Statement, Store, statements_in
 from nbgrad.compile.ir.matrix import WARP, Matrix
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
@@ -59,14 +51,14 @@ class Simulation:
         self.lines = statement_lines(procedure)
 
     def run(self, phase: Section) -> None:
-        stores = (one for one in statements_in(phase.body) if isinstance(one, Store))
+        stores = (statement for statement in statements_in(phase.body) if isinstance(statement, Store))
         written = {write.array for store in stores for write in store.writes} & self.memory.keys() - {STATUS}
         # An output that is written over an input shares that input's history.
         histories = {self.memory[array].address: History(self.memory[array].size) for array in written}
         for elements in self.memory.values():
             elements.history = histories.get(elements.address) if elements.size else None
         grid, arrays = grid_of(phase), allocated(phase.body)
-        held = sum(capacity(one.shape) * (1 if one.memory is Memory.SHARED else grid.threads) for one in arrays)
+        held = sum(capacity(array.shape) * (1 if array.memory is Memory.SHARED else grid.threads) for array in arrays)
         count, most = math.prod(grid.blocks), max(min(_BATCH_THREADS // grid.threads, _BATCH_ELEMENTS // (held + 1)), 1)
         with np.errstate(all="ignore"):
             for first in range(0, count, most):
@@ -82,17 +74,15 @@ class _Batch(Interpreter):
         self.read_on: dict[int, Array] = {}  # for each line with an uninitialised read
         for array in allocated(phase.body):
             copies = len(blocks) if array.memory is Memory.SHARED else len(self.everyone)
-            elements = self.memory[array] = Elements(
-                array, np.zeros(capacity(array.shape) * copies, array.dtype.numpy), copies
-            )
+            values = np.zeros(capacity(array.shape) * copies, array.dtype.numpy)
+            elements = self.memory[array] = Elements(array, values, copies)
             elements.history = History(len(elements.values)) if array.memory is Memory.SHARED else None
 
     def start(self) -> None:
         loops, body = launched(self.phase)
         numbers = np.unravel_index(self.everyone + self.blocks.start * self.size, [loop.axis.limit for loop in loops])
-        self.run(
-            body, {loop.axis.node: Computed(number) for loop, number in zip(loops, numbers, strict=True)}, self.active
-        )
+        indices = {loop.axis.node: Computed(number) for loop, number in zip(loops, numbers, strict=True)}
+        self.run(body, indices, self.active)
 
     def begin(self, statement: Statement) -> None:
         self.line = self.simulation.lines[id(statement)]

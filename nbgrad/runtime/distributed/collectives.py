@@ -41,11 +41,12 @@ def take_part(
     elif len(sources) == 1:
         _all_reduce(link, device, devices, source.reshape(-1), result.reshape(-1), UFUNCS[combiner])
     else:
-        together = np.concatenate([one.reshape(-1) for one in sources])
-        total, start = np.empty_like(together), 0
-        _all_reduce(link, device, devices, together, total, UFUNCS[combiner])
-        for one in results:
-            one.reshape(-1)[:], start = total[start : start + one.size], start + one.size
+        joined = np.concatenate([array.reshape(-1) for array in sources])
+        total, start = np.empty_like(joined), 0
+        _all_reduce(link, device, devices, joined, total, UFUNCS[combiner])
+        for array in results:
+            array.reshape(-1)[:] = total[start : start + array.size]
+            start += array.size
 
 
 def _all_reduce(link: Link, device: int, devices: int, source: Array, result: Array, combine: np.ufunc) -> None:

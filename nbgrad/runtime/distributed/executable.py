@@ -12,7 +12,7 @@ from nbgrad.compile.ir.graph import Graph
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.sharding import Collective, Sharding, Split, device_index
-from nbgrad.compile.ir.size import Shape, Symbolic, capacity, largest
+from nbgrad.compile.ir.size import Symbolic, capacity, largest
 from nbgrad.compile.schedule import Schedule
 from nbgrad.compile.sharding.exchanges import Exchange
 from nbgrad.compile.target import Options, Target
@@ -20,7 +20,7 @@ from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.device import Dispatch
 from nbgrad.devices.sharding.group import DeviceGroup
 from nbgrad.devices.sharding.shards import Cut, Shards
-from nbgrad.runtime.distributed.job import Lane, Piece, ShardedJob
+from nbgrad.runtime.distributed.job import Lane, Piece, ShardedJob, shape_now
 from nbgrad.runtime.executable import Executable, Launch, Plan, load
 
 
@@ -73,12 +73,13 @@ class ShardedPlan(Plan):
             (graph.nodes[at], executable.schedule.splits[at], executable.schedule.homes[at]) for at in positions
         ]
         self._random = [place for place, variable in enumerate(graph.variables) if variable.dtype is UINT64]
-        moved = [(node.dtype.name, node.argument(Collective)) for one in exchanges for node in one.outputs]
-        fingerprint = zlib.crc32(repr((moved, [len(one.outputs) for one in exchanges], len(self._random))).encode())
+        moved = [(node.dtype.name, node.argument(Collective)) for exchange in exchanges for node in exchange.outputs]
+        counts = [len(exchange.outputs) for exchange in exchanges]
+        fingerprint = zlib.crc32(repr((moved, counts, len(self._random))).encode())
         self._purpose = f"compute with {len(exchanges)} exchange{'s' * (len(exchanges) != 1)} (#{fingerprint:08x})"
         # A sum over parts moves the same bytes however many rows there are, so ranks must compare those as well.
         split = [(node, split.axis) for node, split in self._inputs if split]
-        split += [(one, one.argument(int)) for one in graph.nodes if one.op is Op.SHARD and one.arg is not None]
+        split += [(node, node.argument(int)) for node in graph.nodes if node.op is Op.SHARD and node.arg is not None]
         if lengths := sorted({largest(node.shape[axis]) for node, axis in split} - {1}):
             self._purpose += f" on split axes of length {', '.join(map(str, lengths))}"
         self._symbolic = [size for _, collective in moved for size in collective.shape if isinstance(size, Symbolic)]
@@ -89,19 +90,16 @@ class ShardedPlan(Plan):
         if tuned := self._retuned(scalars):
             return tuned.prepare(inputs, scalars)
         self._pieces = self._pieces or {index: _cut_script(plan) for index, plan in self._plans.items()}
-        given = [self._as_compiled(one, *expected, scalars) for one, expected in zip(inputs, self._inputs, strict=True)]
+        given = [self._as_compiled(x, *expected, scalars) for x, expected in zip(inputs, self._inputs, strict=True)]
         lanes = []
         for place, (index, plan) in enumerate(self._plans.items()):
-            buffers = [
-                *(one.parts[place] for one in given),
-                *map(plan.executable.device.allocate, plan.memory.allocations),
-            ]
+            buffers = [shards.parts[place] for shards in given]
+            buffers += map(plan.executable.device.allocate, plan.memory.allocations)
             lanes.append(Lane(index, plan, self._pieces[index], buffers))
         results = self._make_results(given, lanes, scalars)
         sizes = f" of sizes {executable.measure(self._symbolic, scalars)}" if self._symbolic else ""
-        return Launch(
-            self, given, scalars, results, ShardedJob(group, lanes, scalars, self._random, self._purpose + sizes)
-        )
+        job = ShardedJob(group, lanes, scalars, self._random, self._purpose + sizes)
+        return Launch(self, given, scalars, results, job)
 
     def seen_by_first(
         self, inputs: Sequence[Buffer], scalars: Sequence[Number]
@@ -116,10 +114,7 @@ class ShardedPlan(Plan):
         return lane.buffers[: len(inputs)], received
 
     def _cut(self, node: Node, split: Split | None, scalars: Sequence[Number]) -> Cut | None:
-        if split is None:
-            return None
-        shape: Shape = self.executable.measure(node.shape, scalars) if Symbolic in map(type, node.shape) else node.shape
-        return Cut(split, shape, node.dtype.itemsize)  # type: ignore[arg-type]
+        return None if split is None else Cut(split, shape_now(self.executable, node, scalars), node.dtype.itemsize)
 
     def _as_compiled(self, given: Buffer, node: Node, split: Split | None, scalars: Sequence[Number]) -> Shards:
         """A `jit` replay may be given a lazy tensor that turns out to be split in another way than the traced one."""
@@ -155,8 +150,6 @@ def _cut_script(plan: Plan) -> list[Piece | Exchange]:
     for start, stop in pairwise(sorted({0, len(script.commands), commit or 0, *exchanges})):
         overwrite = (script.first_overwrite or 0) - start if start == commit else None
         own = script._replace(commands=script.commands[start:stop], first_overwrite=overwrite)
-        steps += [
-            *exchanges.get(start, ()),
-            Piece(start, load(executable.device, own, executable.threads), start == commit),
-        ]
+        steps += exchanges.get(start, ())
+        steps.append(Piece(start, load(executable.device, own, executable.threads), start == commit))
     return [*steps, *exchanges.get(len(script.commands), ())]

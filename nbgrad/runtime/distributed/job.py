@@ -16,19 +16,19 @@ import numpy as np
 from nbgrad.compile.ir.dtype import Number
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.size import Symbolic
-from nbgrad.compile.memory import Place, nbytes_of
+from nbgrad.compile.memory import nbytes_of
 from nbgrad.compile.sharding.exchanges import Exchange
 from nbgrad.devices.background import Task
 from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.cpu.memory import HostBuffer
 from nbgrad.devices.cpu.workers import finish_background_work
-from nbgrad.devices.device import Copy, Dispatch, Fault, Job, Routine, Script
+from nbgrad.devices.device import Dispatch, Fault, Job, PythonJob, Routine, copy_on_device
 from nbgrad.devices.interrupts import interrupts_deferred
 from nbgrad.devices.sharding.group import DeviceGroup
 from nbgrad.devices.sharding.link import Array, Link, Span
 from nbgrad.devices.sharding.threads import ThreadLink
 from nbgrad.runtime.distributed.collectives import take_part
-from nbgrad.runtime.executable import Plan
+from nbgrad.runtime.executable import Executable, Plan
 from nbgrad.runtime.observers import Timeline
 
 
@@ -87,23 +87,20 @@ class Lane:
                 self.spans.append(Span(group.labels[self.index], kind, number, name, began, took))
                 began += took
         for source, destination in self.copies:
-            self._copy(source, destination, 0)
+            copy_on_device(self.device, source, destination)
         return None
-
-    def measure(self, node: Node) -> tuple[int, ...]:
-        is_symbolic = Symbolic in map(type, node.shape)
-        return self.plan.executable.measure(node.shape, self.scalars) if is_symbolic else node.shape  # type: ignore[return-value]
 
     def _exchange(self, exchange: Exchange, group: DeviceGroup, link: Link) -> None:
         """A device with memory of its own exchanges through the host's."""
-        places, numbers = self.plan.memory.places, self.plan.executable.schedule.numbers
+        executable = self.plan.executable
+        places, numbers = self.plan.memory.places, executable.schedule.numbers
         sources, results, uploads = [], [], []
         for stored, node in zip(exchange.inputs, exchange.outputs, strict=True):
-            (number, offset), shape = places[numbers[stored]], self.measure(node.inputs[0])
+            (number, offset), shape = places[numbers[stored]], shape_now(executable, node.inputs[0], self.scalars)
             buffer = self.buffers[number]
             read = partial(_view, buffer) if isinstance(buffer, HostBuffer) else buffer.read
             sources.append(read(node.dtype.numpy, shape, offset))
-            (number, offset), shape = places[numbers[node]], self.measure(node)
+            (number, offset), shape = places[numbers[node]], shape_now(executable, node, self.scalars)
             if isinstance(buffer := self.buffers[number], HostBuffer):
                 results.append(_view(buffer, node.dtype.numpy, shape, offset))
             else:
@@ -117,42 +114,37 @@ class Lane:
                 self.received[node].write(values)
         for values, buffer, offset in uploads:
             (staging := self.device.allocate(values.nbytes)).write(values)
-            self._copy(staging, buffer, offset)
+            copy_on_device(self.device, staging, buffer, offset)
 
-    def _copy(self, source: Buffer, destination: Buffer, offset: int) -> None:
-        script = Script((Copy(Place(0), Place(1, offset), source.nbytes),), 2, (), None)
-        self.device.load(script, 1).job([source, destination], []).run()
+
+def shape_now(executable: Executable, node: Node, scalars: Sequence[Number]) -> tuple[int, ...]:
+    """A node's shape in a launch with these scalars."""
+    return executable.measure(node.shape, scalars) if Symbolic in map(type, node.shape) else node.shape  # type: ignore[return-value]
 
 
 def _view(buffer: HostBuffer, dtype: np.dtype[np.generic], shape: tuple[int, ...], offset: int) -> Array:
     return np.ndarray(shape, dtype, buffer.block[0], offset)
 
 
-class ShardedJob:
+class ShardedJob(PythonJob):
     def __init__(
         self, group: DeviceGroup, lanes: list[Lane], scalars: list[Number], random: list[int], purpose: str
     ) -> None:
         """`random` says which of the scalars are the generator's. Ranks must agree on the `purpose`."""
         self.group, self.lanes, self.scalars, self.random, self.purpose = group, lanes, scalars, random, purpose
         self._spans: list[Span] = []
-        self.committed = self._is_abandoned = False
+        self._is_abandoned = False
         self._lock = threading.Lock()
         for lane in lanes:
             lane.make_ready(scalars)
 
-    def run(self) -> Fault | None:
-        return self._run(is_timed=False)
-
-    def run_timed(self) -> Fault | list[float]:
-        if fault := self._run(is_timed=True):
-            return fault
-        return Timeline(len(self.lanes[0].plan.script.commands), self._spans, self.group.labels[self.lanes[0].index])
-
-    def _run(self, is_timed: bool) -> Fault | None:
+    def execute(self, is_timed: bool) -> Fault | list[float]:
         finish_background_work()
         fault = self._among_ranks(is_timed) if self.group.ranks else self._on_threads(is_timed)
         self.committed = fault is None
-        return fault
+        if fault or not is_timed:
+            return fault or []
+        return Timeline(len(self.lanes[0].plan.script.commands), self._spans, self.group.labels[self.lanes[0].index])
 
     def _may_commit(self) -> bool:
         with self._lock:
