@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from nbgrad.devices.disk import OpenFile
 from nbgrad.formats.blocks import DECODERS, Blocks
-from nbgrad.formats.mapped import FileName, tensor_in
+from nbgrad.formats.mapped import STORED_DTYPES, FileName, tensor_in
 from nbgrad.tensor import Tensor, dtypes
 from nbgrad.tensor.primitives import move
 from nbgrad.tensor.tensor import device_name
@@ -17,17 +17,6 @@ if TYPE_CHECKING:
     from nbgrad.formats.gguf_header import Entry
 
 __all__ = ["gguf_load"]
-
-_DTYPES = {
-    "F16": dtypes.float16,
-    "BF16": dtypes.bfloat16,
-    "F32": dtypes.float32,
-    "F64": dtypes.float64,
-    "I8": dtypes.int8,
-    "I16": dtypes.int16,
-    "I32": dtypes.int32,
-    "I64": dtypes.int64,
-}
 
 
 @overload
@@ -56,7 +45,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor | Blocks]]:
         except ValueError as error:
             raise ValueError(f"{path} is cut short, damaged or not a GGUF file: {error}") from None
         file = OpenFile(opened)
-    if unknown := {entry.kind.name for entry in entries} - {*_DTYPES, *DECODERS}:
+    if unknown := {entry.kind.name for entry in entries} - {*STORED_DTYPES, *DECODERS}:
         raise ValueError(f"{path} has tensors of the types {', '.join(sorted(unknown))}, which nbgrad cannot decode")
     return metadata, {entry.name: _contents(file, entry) for entry in entries}
 
@@ -88,8 +77,8 @@ def _contents(file: OpenFile, entry: Entry) -> Tensor | Blocks:
     from gguf import GGML_QUANT_SIZES
 
     kind, shape, device = entry.kind.name, entry.shape, device_name(None)
-    if kind in _DTYPES:
-        return move(tensor_in(file, entry.offset, _DTYPES[kind], shape), device)
+    if kind in STORED_DTYPES:
+        return move(tensor_in(file, entry.offset, STORED_DTYPES[kind], shape), device)
     (*rows, columns), (values, nbytes) = shape, GGML_QUANT_SIZES[entry.kind]
     data = tensor_in(file, entry.offset, dtypes.uint8, (*rows, columns // values, nbytes))
     return Blocks(kind, move(data, device), columns)

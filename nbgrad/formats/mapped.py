@@ -9,11 +9,30 @@ from pathlib import Path
 
 from nbgrad.compile.ir.dtype import DType
 from nbgrad.devices.disk import FileBuffer, OpenFile
-from nbgrad.tensor import Tensor
+from nbgrad.tensor import Tensor, dtypes
 from nbgrad.tensor.tensor import handle
 from nbgrad.tensor.value import stored
 
 FileName = str | os.PathLike[str]
+
+#: Safetensors' names for dtypes. GGUF has the same names for the types that it does not quantise.
+STORED_DTYPES = {
+    "BOOL": dtypes.bool,
+    "I8": dtypes.int8,
+    "I16": dtypes.int16,
+    "I32": dtypes.int32,
+    "I64": dtypes.int64,
+    "U8": dtypes.uint8,
+    "U16": dtypes.uint16,
+    "U32": dtypes.uint32,
+    "U64": dtypes.uint64,
+    "F8_E4M3": dtypes.fp8e4m3,
+    "F8_E5M2": dtypes.fp8e5m2,
+    "F16": dtypes.float16,
+    "BF16": dtypes.bfloat16,
+    "F32": dtypes.float32,
+    "F64": dtypes.float64,
+}
 
 
 def may_name(source: Path, path: Path) -> bool:

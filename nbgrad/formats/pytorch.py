@@ -21,10 +21,6 @@ _MOST_GROWTH, _SPARE_BYTES = 16, 64 << 20
 _MOST_DEPTH = 100
 
 
-class _Refused(Exception):
-    """A file is whole, and of a kind that cannot be read."""
-
-
 def torch_load(fn: FileName) -> Any:
     """What `torch.save` saved, with its tensors as nbgrad's, on the default device.
 
@@ -57,21 +53,20 @@ def _unpickled(path: Path, room: int) -> Any:
         )
     with path.open("rb") as file:
         try:
-            if refusal := _refusal(file, room):
-                raise _Refused(refusal)
-            file.seek(0)
-            # Leaving the block takes its names away, so those that the user has allowed are not among them.
-            already = torch.serialization.get_safe_globals()
-            with torch.serialization.safe_globals([x for x in (*ALLOWED, type(torch.__version__)) if x not in already]):
-                return torch.load(file, map_location="cpu", weights_only=True)
-        except _Refused as refused:
-            raise ValueError(f"{path} {refused}") from None
+            if (refusal := _refusal(file, room)) is None:
+                file.seek(0)
+                # Leaving the block takes its names away, so those that the user has allowed are not among them.
+                already = torch.serialization.get_safe_globals()
+                allowed = [name for name in (*ALLOWED, type(torch.__version__)) if name not in already]
+                with torch.serialization.safe_globals(allowed):
+                    return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged pickle may raise anything
             if forbidden := re.search(r"GLOBAL (\S+)", str(error)):
                 raise ValueError(f"{path} is not only weights: loading it would call {forbidden[1]}") from None
             # PyTorch's own text goes on to advise a load that would run the file's code.
             cause = re.split(r"\n|\. ", str(error.__context__ or error).strip())[0] or type(error).__name__
             raise ValueError(f"{path} is cut short, damaged or not a PyTorch checkpoint: {cause}") from None
+    raise ValueError(f"{path} {refusal}")
 
 
 def _refusal(file: BinaryIO, room: int) -> str | None:

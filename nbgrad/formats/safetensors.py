@@ -15,30 +15,13 @@ import safetensors.numpy
 from nbgrad.compile.ir.dtype import DType
 from nbgrad.devices.disk import OpenFile
 from nbgrad.formats.atomic import replacing
-from nbgrad.formats.mapped import FileName, tensor_in
+from nbgrad.formats.mapped import STORED_DTYPES, FileName, tensor_in
 from nbgrad.tensor import Tensor, dtypes
 from nbgrad.tensor.ops.conversion import to_array
 
 __all__ = ["safe_load", "safe_load_metadata", "safe_save"]
 
 _METADATA = "__metadata__"
-_DTYPES = {
-    "BOOL": dtypes.bool,
-    "I8": dtypes.int8,
-    "I16": dtypes.int16,
-    "I32": dtypes.int32,
-    "I64": dtypes.int64,
-    "U8": dtypes.uint8,
-    "U16": dtypes.uint16,
-    "U32": dtypes.uint32,
-    "U64": dtypes.uint64,
-    "F8_E4M3": dtypes.fp8e4m3,
-    "F8_E5M2": dtypes.fp8e5m2,
-    "F16": dtypes.float16,
-    "BF16": dtypes.bfloat16,
-    "F32": dtypes.float32,
-    "F64": dtypes.float64,
-}
 
 
 class Contents(NamedTuple):
@@ -84,7 +67,7 @@ def _contents(path: Path, file: BinaryIO) -> Contents:
 
 
 def _dtype_of(name: str, entry: Mapping[str, Any], source: object) -> DType:
-    if (dtype := _DTYPES.get(entry["dtype"])) is None:
+    if (dtype := STORED_DTYPES.get(entry["dtype"])) is None:
         raise ValueError(f"{name!r} in {source} has the dtype {entry['dtype']}, which nbgrad does not have")
     return dtype
 

@@ -17,7 +17,6 @@ from nbgrad.compile.ir.size import largest
 from nbgrad.lang.elementwise import Function, Traced, Writable, apply
 from nbgrad.lang.recorder import recorder
 from nbgrad.lang.scalars import Accumulator, Scalar, innermost, to_element, to_index, to_scalar
-from nbgrad.lang.source_text import name_given
 from nbgrad.lang.tiles import Span, Tile, View, is_whole, new_registers
 from nbgrad.tensor.dtypes import DTypeLike, dtype_of_number, to_dtype
 
@@ -97,20 +96,17 @@ class Buffer(Writable):
 
     def _view(self, items: Sequence[Any]) -> View:
         current = recorder()
-        spans = [
-            _span(item, size) if isinstance(item, slice) else None for item, size in zip(items, self.shape, strict=True)
-        ]
-        if sum(span is not None for span in spans) > 2:
+        spans = {axis: _span(item, self.shape[axis]) for axis, item in enumerate(items) if isinstance(item, slice)}
+        if len(spans) > 2:
             raise KernelMistake(f"a tile has one or two axes. Give the other axes of {self.array.name} an index.")
         corner = tuple(
-            span.start if span else _from_front(*pair) for span, *pair in zip(spans, items, self.shape, strict=True)
+            spans[axis].start if axis in spans else _from_front(item, self.shape[axis])
+            for axis, item in enumerate(items)
         )
         for axis, test in enumerate(current.doubts(self.array, corner)):
-            if spans[axis] is None:
+            if axis not in spans:
                 current.check(self.array, axis, corner[axis], test, "takes a tile from")
-        return View(
-            self.array, corner, {axis: span for axis, span in enumerate(spans) if span}, innermost(current.scopes)
-        )
+        return View(self.array, corner, spans, innermost(current.scopes))
 
     def as_operand(self) -> Any:
         return self[...]
@@ -166,8 +162,7 @@ def accumulator(start: Any = 0.0, dtype: DTypeLike | None = None) -> Accumulator
     """A variable that keeps its value from one iteration to the next. Its dtype is that of `start`, unless given."""
     current = recorder()
     own = dtype_of_number(start) if isinstance(start, int | float) else to_scalar(start).dtype
-    name = current.fresh(name_given(), "acc")
-    array = current.declare(name, own if dtype is None else to_dtype(dtype), (), Memory.SCRATCH, current.scope)
+    array = current.declare("acc", own if dtype is None else to_dtype(dtype), (), Memory.SCRATCH, current.scope)
     result = Accumulator(array)
     result.set(start)
     return result
@@ -176,9 +171,7 @@ def accumulator(start: Any = 0.0, dtype: DTypeLike | None = None) -> Accumulator
 def local(shape: int | Sequence[int], dtype: DTypeLike = FLOAT32, fill: Any = 0) -> Buffer:
     """An array for the iteration or the thread that makes it, full of `fill`. A small one lives in registers."""
     current, dtype = recorder(), _dtype(dtype)
-    array = current.declare(
-        current.fresh(name_given(), "held"), dtype, _shape(shape, dtype), Memory.SCRATCH, current.scope
-    )
+    array = current.declare("held", dtype, _shape(shape, dtype), Memory.SCRATCH, current.scope)
     current.emit(*filled(array, to_element(fill, dtype, array.name), as_vectors=not current.loops(Mode.VECTOR)))
     return Buffer(array)
 
@@ -188,9 +181,7 @@ def shared(shape: int | Sequence[int], dtype: DTypeLike = FLOAT32) -> Buffer:
     current, dtype = recorder(), _dtype(dtype)
     inner = current.loops(Mode.THREADS, Mode.VECTOR)
     home = current.scopes[inner[0].depth - 1] if inner else current.scope
-    return Buffer(
-        current.declare(current.fresh(name_given(), "common"), dtype, _shape(shape, dtype), Memory.SHARED, home)
-    )
+    return Buffer(current.declare("common", dtype, _shape(shape, dtype), Memory.SHARED, home))
 
 
 def registers(shape: Sequence[int], dtype: DTypeLike = FLOAT32, fill: Any = 0) -> Tile:

@@ -66,9 +66,12 @@ def nest_loops(body: Body, lines: Mapping[Axis, Line]) -> Body:
             statement = replace(statement, mode=Mode.SERIAL) if statement.mode is Mode.CORES else statement
         return with_inner(statement, lambda inner: within(inner, may_have_threads))
 
-    return tuple(
-        nested(one, TASKS, True) if isinstance(one, For) and is_loop(one, *TASKS) else placed(one, True) for one in body
-    )
+    def outermost(statement: Statement) -> Statement:
+        if isinstance(statement, For) and is_loop(statement, *TASKS):
+            return nested(statement, TASKS, True)
+        return placed(statement, True)
+
+    return tuple(map(outermost, body))
 
 
 _MISPLACED = {
@@ -86,8 +89,8 @@ def _sole_loop(body: Body, modes: Collection[Mode]) -> For | None:
         last = replace(inner, body=(If(last.condition, inner.body),))
     if not (isinstance(last, For) and last.mode in modes):
         return None
-    own = {one.array for one in before if isinstance(one, Allocate) and one.array.memory is Memory.SCRATCH}
+    declared = {statement.array for statement in before if isinstance(statement, Allocate)}
+    own = {array for array in declared if array.memory is Memory.SCRATCH}
     only_reads = arrays_written(tuple(before)) <= own | {STATUS} and not has_barrier(tuple(before))
-    declared = {one.array for one in before if isinstance(one, Allocate)}
     is_undisturbed = arrays_written(last.body).isdisjoint((declared | arrays_read(tuple(before))) - {STATUS})
     return replace(last, body=(*before, *last.body)) if only_reads and is_undisturbed else None

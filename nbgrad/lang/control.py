@@ -99,7 +99,7 @@ def _positions(mode: Mode, start: Bound, stop: Bound | None, step: int) -> Itera
             f"value cannot pass from one iteration to the next. {_cure(name)}{scope.line.quoted}"
         )
     if mode in PARALLEL:
-        refuse_races(axis, mode, tuple(one for one in current.accesses[earlier:] if one.depth < scope.depth))
+        refuse_races(axis, mode, tuple(access for access in current.accesses[earlier:] if access.depth < scope.depth))
     if count.bounds.high > 0:
         current.emit(For(axis, ZERO, count, Mode.SERIAL if mode is Mode.CORES and not is_whole else mode, body))
 

@@ -70,11 +70,16 @@ class Method:
 
 def apply(function: Function, *operands: Any) -> Any:
     """`function`, in the way of the operand that has the most axes to it: a tile and a scalar make a tile."""
-    operands = tuple(x.item() if isinstance(x, np.generic) else x for x in operands)
-    operands = tuple(x.as_operand() if isinstance(x, Traced) else x for x in operands)
-    return max((type(x) for x in operands if isinstance(x, Traced)), key=lambda kind: kind.rank).combine(
-        function, operands
-    )
+    operands = tuple(map(to_operand, operands))
+    widest = max((type(x) for x in operands if isinstance(x, Traced)), key=lambda kind: kind.rank)
+    return widest.combine(function, operands)
+
+
+def to_operand(given: Any) -> Any:
+    """What something stands for in arithmetic, at this moment: an accumulator's value, or a NumPy scalar's number."""
+    if isinstance(given, np.generic):
+        return given.item()
+    return given.as_operand() if isinstance(given, Traced) else given
 
 
 def function_named(name: str) -> Function:
@@ -94,12 +99,13 @@ def function_named(name: str) -> Function:
     return function
 
 
-def _operator(function: Function, reflected: bool = False) -> Callable[[Any, Any], Any]:
-    return lambda self, other: apply(function, other, self) if reflected else apply(function, self, other)
+def _operator(function: Function) -> Callable[..., Any]:
+    return lambda *operands: apply(function, *operands)
 
 
-def _both_ways(function: Function) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
-    return _operator(function), _operator(function, reflected=True)
+def _with_reflection(function: Function) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """An operator's two methods, such as `__add__` and `__radd__`."""
+    return _operator(function), lambda self, other: apply(function, other, self)
 
 
 class Traced(Indexer):
@@ -176,37 +182,29 @@ class Traced(Indexer):
     def __iter__(self) -> NoReturn:
         raise KernelMistake(f"Python cannot loop over {self.what}. Loop over positions: `for i in lang.range(n):`.")
 
-    __add__, __radd__ = _both_ways(operator.add)
-    __sub__, __rsub__ = _both_ways(operator.sub)
-    __mul__, __rmul__ = _both_ways(operator.mul)
-    __truediv__, __rtruediv__ = _both_ways(operator.truediv)
-    __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
-    __mod__, __rmod__ = _both_ways(operator.mod)
-    __pow__, __rpow__ = _both_ways(operator.pow)
-    __and__, __rand__ = _both_ways(operator.and_)
-    __or__, __ror__ = _both_ways(operator.or_)
-    __xor__, __rxor__ = _both_ways(operator.xor)
-    __lshift__, __rlshift__ = _both_ways(operator.lshift)
-    __rshift__, __rrshift__ = _both_ways(operator.rshift)
-    __lt__, __gt__ = _both_ways(operator.lt)
-    __le__, __ge__ = _both_ways(operator.le)
+    __add__, __radd__ = _with_reflection(operator.add)
+    __sub__, __rsub__ = _with_reflection(operator.sub)
+    __mul__, __rmul__ = _with_reflection(operator.mul)
+    __truediv__, __rtruediv__ = _with_reflection(operator.truediv)
+    __floordiv__, __rfloordiv__ = _with_reflection(operator.floordiv)
+    __mod__, __rmod__ = _with_reflection(operator.mod)
+    __pow__, __rpow__ = _with_reflection(operator.pow)
+    __and__, __rand__ = _with_reflection(operator.and_)
+    __or__, __ror__ = _with_reflection(operator.or_)
+    __xor__, __rxor__ = _with_reflection(operator.xor)
+    __lshift__, __rlshift__ = _with_reflection(operator.lshift)
+    __rshift__, __rrshift__ = _with_reflection(operator.rshift)
+    __lt__, __gt__ = _with_reflection(operator.lt)
+    __le__, __ge__ = _with_reflection(operator.le)
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
+    __neg__, __abs__, __invert__ = _operator(operator.neg), _operator(operator.abs), _operator(operator.invert)
     __hash__ = object.__hash__
-
-    def __neg__(self) -> Any:
-        return apply(operator.neg, self)
 
     def __pos__(self) -> Any:
         return self.as_operand()
 
-    def __abs__(self) -> Any:
-        return apply(operator.abs, self)
-
     def __round__(self) -> Any:
         return apply(Method("round"), self)
-
-    def __invert__(self) -> Any:
-        return apply(operator.invert, self)
 
 
 def _in_place(function: Function) -> Callable[[Any, Any], Any]:

@@ -133,18 +133,16 @@ def _as_slices(tensor: Tensor, items: Sequence[Any]) -> tuple[tuple[Any, ...], R
         )
     axes = [item.axis if isinstance(item, Term) else None for item in items]
     ranges = tuple(axis for axis in axes if axis)
-    if len(set(ranges)) < len(ranges) or not all(
-        axis or type(item) is int for axis, item in zip(axes, items, strict=True)
-    ):
+    is_plain_index = all(axis or type(item) is int for axis, item in zip(axes, items, strict=True))
+    if len(set(ranges)) < len(ranges) or not is_plain_index:
         return None
     for number, (axis, size) in enumerate(zip(axes, tensor.shape, strict=True)):
         if axis and from_size(axis.extent) > size:
             raise IndexError(
                 f"{axis.name} has {axis.extent} values, but axis {number} of the shape {tensor.shape} has {size}"
             )
-    return tuple(
-        slice(from_size(axis.extent)) if axis else item for axis, item in zip(axes, items, strict=True)
-    ), ranges
+    index = tuple(slice(from_size(axis.extent)) if axis else item for axis, item in zip(axes, items, strict=True))
+    return index, ranges
 
 
 def _as_indices(tensor: Tensor, items: Sequence[Any]) -> tuple[Ranges, list[Tensor]]:
@@ -155,11 +153,8 @@ def _as_indices(tensor: Tensor, items: Sequence[Any]) -> tuple[Ranges, list[Tens
         index, position = term.along(ranges, tensor.device), term.position
         if position is None or type(size) is not int or not position.bounds.within(0, size):
             is_linear = position is not None and all(part.op is Op.RANGE for part in linear_form(position).terms)
-            if (
-                position is not None
-                and is_linear
-                and all(type(x) is int and x for x in (size, *(a.extent for a in ranges)))
-            ):
+            has_fixed_sizes = all(type(x) is int and x for x in (size, *(axis.extent for axis in ranges)))
+            if position is not None and is_linear and has_fixed_sizes:
                 raise IndexError(
                     f"{position} runs from {position.bounds.low} to {position.bounds.high}, but axis {number} of the "
                     f"shape {tensor.shape} has {size} positions. Shorten the ranges, or pad the tensor first."
@@ -184,9 +179,8 @@ def ranges(**sizes: int) -> Any:
 
 
 def _range(axis: Axis) -> Term:
-    term = Term(
-        (axis,), lambda device: primitives.iota(axis.extent, primitives.index_dtype(largest(axis.extent)), device)
-    )
+    dtype = primitives.index_dtype(largest(axis.extent))
+    term = Term((axis,), lambda device: primitives.iota(axis.extent, dtype, device))
     term.position = axis.node
     return term
 

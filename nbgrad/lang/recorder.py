@@ -21,7 +21,7 @@ from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import largest
 from nbgrad.compile.rules.checks import status_for
 from nbgrad.lang.races import Access
-from nbgrad.lang.source_text import Line, current_line
+from nbgrad.lang.source_text import Line, current_line, name_given
 
 MOST_STATEMENTS = 20_000
 _OURS = (STATUS.name, THREAD_NAME, *BLOCK_NAMES, "block", "task")
@@ -36,7 +36,6 @@ class Scope:
     mode: Mode | None = None
     condition: Node = TRUE  # what holds inside
     depth: int = 0
-    is_open: bool = True
     statements: list[Statement] = field(default_factory=list)
     last_test: tuple[int, Node] | None = None  # the `when` that an `otherwise` could follow: where, and its condition
 
@@ -89,7 +88,6 @@ class Recorder:
                 "A kernel's loop always runs to its end: put its body under `with lang.when(still_going):`, with an "
                 "accumulator as the flag." + self.scope.line.quoted
             )
-        scope.is_open = False
         return tuple(self.scopes.pop().statements)
 
     def axis(self, wanted: str | None, extent: int) -> Axis:
@@ -103,8 +101,9 @@ class Recorder:
         self.taken.add(name)
         return name
 
-    def declare(self, name: str, dtype: DType, shape: tuple[int, ...], memory: Memory, home: Scope) -> Array:
-        array = Array(name, dtype, shape, memory)
+    def declare(self, default: str, dtype: DType, shape: tuple[int, ...], memory: Memory, home: Scope) -> Array:
+        """A new array in the scope `home`. It is named for the variable that the user assigns it to, or `default`."""
+        array = Array(self.fresh(name_given(), default), dtype, shape, memory)
         self.homes[array] = home
         home.statements.append(Allocate(array))
         return array
@@ -180,7 +179,7 @@ class Recorder:
 
     def _note(self, array: Array, index: Index, inside: Node, writes: bool) -> None:
         home = self.homes[array]
-        if not home.is_open:
+        if home not in self.scopes:
             raise KernelMistake(f"{array.name} was made inside {home}, and ends with it. Make it before that.")
         if array.memory in (Memory.SHARED, Memory.ACCUMULATOR):
             for scope in self.scopes[home.depth + 1 :]:

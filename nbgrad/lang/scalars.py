@@ -14,7 +14,7 @@ from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import Array
 from nbgrad.compile.ir.node import TRUE, Node, constant, in_order
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
-from nbgrad.lang.elementwise import Function, Method, Traced, Writable, apply, is_plain, refuse_operand
+from nbgrad.lang.elementwise import Function, Method, Traced, Writable, apply, is_plain, refuse_operand, to_operand
 from nbgrad.lang.recorder import Scope, recorder
 from nbgrad.tensor.dtypes import CATEGORY, dtype_of_number
 from nbgrad.tensor.mode import setting
@@ -133,9 +133,7 @@ def _as_tensors_would(function: Function, operands: Sequence[Any]) -> Node:
 
 def to_scalar(given: Any) -> Scalar:
     """A value, or a Python number, as it is at this moment."""
-    given = (
-        given.item() if isinstance(given, np.generic) else given.as_operand() if isinstance(given, Traced) else given
-    )
+    given = to_operand(given)
     if isinstance(given, int | float):
         dtype = INDEX if type(given) is int and abs(given) < 2**62 else dtype_of_number(given)
         return Scalar(constant(given, dtype), recorder().scopes[0])

@@ -174,8 +174,8 @@ class Suite:
 
     def jump(self) -> str | None:
         """The `break`, `continue` or `return` by which the body always leaves, if it does."""
-        jumps = (one for one in self.body if isinstance(one, ast.Break | ast.Continue | ast.Return))
-        return next((type(one).__name__.lower() for one in jumps), None)
+        jumps = (node for node in self.body if isinstance(node, ast.Break | ast.Continue | ast.Return))
+        return next((type(jump).__name__.lower() for jump in jumps), None)
 
     def rebound(self, repeats: bool) -> str | None:
         """A variable that the body gave a new value, and whose next use counts on that having happened at run time."""

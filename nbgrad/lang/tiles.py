@@ -21,10 +21,10 @@ from nbgrad.compile.ir.kernel import Array, Memory, Mode
 from nbgrad.compile.ir.loops import Section
 from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, all_of, constant
 from nbgrad.compile.ir.op import Op
-from nbgrad.lang.elementwise import Function, Traced, Writable, apply, refuse_operand
+from nbgrad.lang.elementwise import Function, Traced, Writable, apply, refuse_operand, to_operand
 from nbgrad.lang.recorder import Scope, recorder
 from nbgrad.lang.scalars import Scalar, as_data, innermost, require_open, to_element, to_scalar
-from nbgrad.lang.source_text import current_line, name_given
+from nbgrad.lang.source_text import current_line
 from nbgrad.tensor.dtypes import CATEGORY, accumulator, promote
 
 Shape = tuple[int, int]
@@ -115,7 +115,7 @@ class Tile(Writable):
 
     def load(self, source: Any) -> None:
         """Set this tile from another, which is broadcast and converted, or to one number: `tile[:] = source`."""
-        source = source.as_operand() if isinstance(source, Traced) else source
+        source = to_operand(source)
         if not self.is_same(source):
             self._set(lambda element: element, [source])
 
@@ -124,8 +124,7 @@ class Tile(Writable):
         _to_tile(destination).load(self)
 
     def update(self, function: Function, other: Any) -> None:
-        other = other.as_operand() if isinstance(other, Traced) else other
-        self._set(lambda *elements: apply(function, *elements), [self, other])
+        self._set(lambda *elements: apply(function, *elements), [self, to_operand(other)])
 
     def _set(self, function: Function, operands: Sequence[Any]) -> None:
         operands = [self._fitted(x) if isinstance(x, Tile) else x for x in (self.as_operand(), *operands)][1:]
@@ -212,19 +211,13 @@ class View(Tile):
         recorder().write(self.array, *self._index(row, column), value)
 
     def is_same(self, other: object) -> bool:
-        return isinstance(other, View) and (other.array, other.corner, other.spans) == (
-            self.array,
-            self.corner,
-            self.spans,
-        )
+        own = self.array, self.corner, self.spans
+        return isinstance(other, View) and (other.array, other.corner, other.spans) == own
 
     def _fitted(self, source: Tile) -> Tile:
         """A run of a one-axis array takes a column as readily as a row."""
-        return super()._fitted(
-            source.T
-            if len(self.spans) == 1 and source.shape == self.shape[::-1] != (1, 1) and not self.is_same(source)
-            else source
-        )
+        is_column = len(self.spans) == 1 and source.shape == self.shape[::-1] != (1, 1)
+        return super()._fitted(source.T if is_column and not self.is_same(source) else source)
 
 
 def mma(total: Tile, left: Any, right: Any) -> Tile:
@@ -257,7 +250,7 @@ def new_registers(shape: Shape, dtype: DType, home: Scope) -> Tile:
             f"a tile of the shape {shape} does not fit in registers, which hold {_MOST_HELD:,} elements at most. "
             "Work on a part at a time, as in a[i : i + 32, j : j + 32], or on elements, as in a[i, j]."
         )
-    array = current.declare(current.fresh(name_given(), "tile"), dtype, shape, Memory.ACCUMULATOR, home)
+    array = current.declare("tile", dtype, shape, Memory.ACCUMULATOR, home)
     return Registers(shape, lambda row, column: recorder().element(array, (row, column), TRUE), home, array)
 
 

@@ -98,6 +98,5 @@ def _finished(custom: Custom) -> Custom:
     if (steps := total_cost(custom.body, lambda _: 1, sure_length)) > _MOST_STEPS:
         raise KernelMistake(f"{custom.name} would take {steps:.0e} steps, and run for hours. Check its loops' ends.")
     cut_into_phases(custom)
-    return replace(
-        custom, kept=tuple(n for n, array in enumerate(custom.outputs) if not is_overwritten(array, custom.body))
-    )
+    kept = tuple(number for number, array in enumerate(custom.outputs) if not is_overwritten(array, custom.body))
+    return replace(custom, kept=kept)

@@ -85,10 +85,8 @@ class Constraints:
             mask[[token for token in ids if 0 <= token < len(mask)]] = True
             return Tensor(mask, logits.device)
 
-        penalty, forbidden = (
-            self._asked["repetition_penalty"],
-            self._forbidden(list(tokens), len(tokens) - prompt_length),
-        )
+        penalty = self._asked["repetition_penalty"]
+        forbidden = self._forbidden(list(tokens), len(tokens) - prompt_length)
         return _constrained(logits, among(forbidden), None if penalty == 1 else among(tokens), penalty)
 
     def _forbidden(self, tokens: list[int], made: int) -> set[int]:

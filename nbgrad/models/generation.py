@@ -41,15 +41,9 @@ class Decoder:
         return self(token, caches, start)[0, 0]
 
     def continuation(
-        self,
-        prompt: Sequence[int],
-        caches: Any,
-        room: int,
-        sampler: Sampler,
-        biases: Iterator[Tensor] | None = None,
-        constraints: Constraints | None = None,
+        self, prompt: Sequence[int], caches: Any, room: int, sampler: Sampler, constraints: Constraints
     ) -> Iterator[int]:
-        """The tokens after a prompt, until there are `room` in all. `biases` has what to add to each one's logits."""
+        """The tokens after a prompt, until there are `room` in all."""
         device = get_parameters(self)[0].device
         position, count = Variable("position", 0, room - 1), Variable("count", 1, _STRETCH)
         *earlier, token = tokens = list(prompt)
@@ -61,14 +55,14 @@ class Decoder:
             logits = self._step(Tensor([[token]], device, "int32"), caches, position.bind(start))
             if constraints:
                 logits = constraints(logits, tokens, len(prompt))
-            token = _choose(sampler, logits, next(biases) if biases else None).item()
+            token = _choose(sampler, logits).item()
             tokens.append(token)
             yield token
 
 
 @jit
-def _choose(sampler: Sampler, logits: Tensor, bias: Tensor | None) -> Tensor:
-    return sampler(logits if bias is None else logits + bias)
+def _choose(sampler: Sampler, logits: Tensor) -> Tensor:
+    return sampler(logits)
 
 
 def prompt_ids(prompt: Any, vocabulary: int, context: int) -> list[int]:
@@ -130,7 +124,7 @@ class LanguageModel(Decoder, Pretrained):
         if operator.index(max_new_tokens) < 0:
             raise ValueError(f"max_new_tokens cannot be {max_new_tokens}")
         room = min(max(_SMALLEST_CACHE, 1 << (len(ids) + max_new_tokens - 1).bit_length()), self.context)
-        endless = self.continuation(ids, self.new_caches(room), room, sampler, None, constraints)
+        endless = self.continuation(ids, self.new_caches(room), room, sampler, constraints)
         tokens = takewhile(lambda token: token not in stops, islice(endless, max_new_tokens))
         return self._as_text(ids, tokens) if isinstance(prompt, str) else tokens
 

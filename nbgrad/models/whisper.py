@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, repeat, takewhile
+from itertools import chain, islice, takewhile
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -196,20 +195,17 @@ class Whisper(Pretrained):
         task_token = _chosen("task", task, self.settings.get("task_to_id") or {})
         if language is not None:
             return [first, _chosen("language", language, languages), task_token, last]
-        others = repeat(self._forbidding(set(range(self.config.vocab_size)) - set(languages.values())))
-        likeliest = next(self.decoder.continuation([first], memories, self.decoder.context, Sampler(), others))
+        others = list(set(range(self.config.vocab_size)) - set(languages.values()))
+        only_languages = Constraints({"suppress_tokens": others}, {}, stops=(), is_sampling=False)
+        likeliest = next(self.decoder.continuation([first], memories, self.decoder.context, Sampler(), only_languages))
         return [first, likeliest, task_token, last]
 
     def _speak(
         self, memories: list[Memory], prompt: Sequence[int], sampler: Sampler, constraints: Constraints
     ) -> Iterator[int]:
-        tokens = self.decoder.continuation(prompt, memories, self.decoder.context, sampler, None, constraints)
+        tokens = self.decoder.continuation(prompt, memories, self.decoder.context, sampler, constraints)
         stops = self._stops()
         return takewhile(lambda token: token not in stops, tokens)
-
-    def _forbidding(self, tokens: Iterable[int]) -> Tensor:
-        is_forbidden = np.isin(np.arange(self.config.vocab_size), list(tokens))
-        return Tensor(np.where(is_forbidden, -math.inf, 0), self.device, "float32")
 
     @staticmethod
     def _sound(samples: Any) -> Any:

@@ -81,9 +81,10 @@ class LARS(Optimizer):
         elif self.weight_decay:
             weight = weight * (1 - lr * self.weight_decay)
         step = gradient * rate if self.classic else gradient
-        state = self.velocity[place : place + 1] if _is_on(momentum) else []
-        for velocity in state:
-            velocity.assign(momentum * velocity + step)
+        state = []
+        if _is_on(momentum):
+            velocity = self.velocity[place]
+            state.append(velocity.assign(momentum * velocity + step))
             step = step + momentum * velocity if self.nesterov else velocity
         if self.ns_params and step.numel():
             step = self._orthogonal(step.flatten(1) if step.ndim > 1 else step.reshape(1, -1)).reshape(step.shape)

@@ -30,29 +30,42 @@ def _zeros_for(parameter: Tensor) -> Tensor:
     return widened(parameter).zeros_like(requires_grad=False)
 
 
-def _forget_gradients(parameters: list[Tensor]) -> None:
-    def forget() -> None:
-        for tensor in parameters:
-            tensor.grad = None
+class _Stepper(ABC):
+    """What an optimiser and a group of them both do, given their `params` and a way to record a step."""
 
-    atomically(forget)
+    params: list[Tensor]
 
+    @abstractmethod
+    def schedule_step(self) -> list[Tensor]: ...
 
-def _step_or_stay(optimizer: Optimizer | OptimizerGroup) -> None:
-    """A step that is interrupted while it is recorded, or that fails on a bad label say, has overwritten nothing."""
-    values = [(tensor, value_in(tensor)) for tensor in get_parameters(optimizer)]
-    # Held weakly, or the step could not write over them in place. Until it has run, its own graph keeps them.
-    before, written = [(tensor, ref(value)) for tensor, value in values], None
-    try:
-        written = optimizer.schedule_step()
-        del values
-        Tensor.realize(*written)
-    except BaseException as problem:
-        if written is None or isinstance(problem, Exception):  # a whole step that is interrupted is finished later
-            for tensor, old in [(tensor, link()) for tensor, link in before]:
-                if old is not None and old is not tensor._value and tensor._parent is None:
-                    rebind(tensor, old)
-        raise
+    def zero_grad(self) -> None:
+        """Forget the gradients, so that the next `backward` does not add to them."""
+
+        def forget() -> None:
+            for tensor in self.params:
+                tensor.grad = None
+
+        atomically(forget)
+
+    def step(self) -> None:
+        """Update every parameter that has a gradient, in one schedule. It happens wholly or not at all.
+
+        A step that is interrupted while it is recorded, or that fails on a bad label say, has overwritten nothing.
+        """
+        values = [(tensor, value_in(tensor)) for tensor in get_parameters(self)]
+        # Held weakly, or the step could not write over them in place. Until it has run, its own graph keeps them.
+        before, written = [(tensor, ref(value)) for tensor, value in values], None
+        try:
+            written = self.schedule_step()
+            del values
+            Tensor.realize(*written)
+        except BaseException as problem:
+            # A step that was recorded whole, and then interrupted, is finished later.
+            if written is None or isinstance(problem, Exception):
+                for tensor, old in [(tensor, link()) for tensor, link in before]:
+                    if old is not None and old is not tensor._value and tensor._parent is None:
+                        rebind(tensor, old)
+            raise
 
 
 class Change(NamedTuple):
@@ -64,7 +77,7 @@ class Change(NamedTuple):
     lr: Tensor
 
 
-class Optimizer(ABC):
+class Optimizer(_Stepper):
     """What optimisers share. It skips the tensors that are no floats, and those with `requires_grad=False` until they
     are given `True`. `params` are the others, in the order that they were given.
 
@@ -147,14 +160,6 @@ class Optimizer(ABC):
         Tensor.realize(*state)
         return state
 
-    def zero_grad(self) -> None:
-        """Forget the gradients, so that the next `backward` does not add to them."""
-        _forget_gradients(self.params)
-
-    def step(self) -> None:
-        """Update every parameter that has a gradient, in one schedule. It happens wholly or not at all."""
-        _step_or_stay(self)
-
     def schedule_step(self) -> list[Tensor]:
         """A step that is left lazy. It returns the tensors written to, to be realised along with others."""
         return atomically(self._record_step)
@@ -178,7 +183,7 @@ class Optimizer(ABC):
         """For each change, the parameter's new value, followed by the tensors of state that were written to."""
 
 
-class OptimizerGroup:
+class OptimizerGroup(_Stepper):
     """Several optimisers that step together, for parameters that need different rules or rates.
 
     >>> from nbgrad.nn.optim import SGD
@@ -203,7 +208,7 @@ class OptimizerGroup:
         return self.optimizers[index]
 
     @property
-    def params(self) -> list[Tensor]:
+    def params(self) -> list[Tensor]:  # type: ignore[override]
         return [tensor for optimizer in self.optimizers for tensor in optimizer.params]
 
     @property
@@ -215,14 +220,6 @@ class OptimizerGroup:
     def lr(self, rates: float | Sequence[float] | Tensor) -> None:
         each = self.lr.assign(rates)
         atomically(lambda: [optimizer.lr.assign(each[place]) for place, optimizer in enumerate(self.optimizers)])
-
-    def zero_grad(self) -> None:
-        """Forget the gradients of every optimiser's parameters."""
-        _forget_gradients(self.params)
-
-    def step(self) -> None:
-        """Step every optimiser whose parameters have a gradient, in one schedule."""
-        _step_or_stay(self)
 
     def schedule_step(self) -> list[Tensor]:
         """A step that is left lazy. It returns the tensors written to."""

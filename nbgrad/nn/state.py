@@ -127,8 +127,9 @@ def load_state_dict(
         hint = f". It has these, which the model lacks: {_listed(unused)}" if unused else ""
         raise RuntimeError(f"the state dict has no {_listed(missing)}{hint}")
     sources = {name: _fitted(name, given[name], targets[name]) for name in names}
-    for source in sources.values() if realize else ():
-        source.realize()  # a file may fail to be read, and nothing must have been written by then
+    if realize:
+        for source in sources.values():
+            source.realize()  # a file may fail to be read, and nothing must have been written by then
     for problem in _broken_ties(targets, given, sources):
         if strict:
             raise RuntimeError(f"{problem}. Untie them in the model, or pass strict=False to take the first")
@@ -160,9 +161,9 @@ def _broken_ties(
             yield f"{first} and {name} are one tensor in the model, but differ in the state dict"
 
 
-def _are_equal(one: Tensor, other: Tensor) -> bool:
-    one, other = one.flatten(), other.flatten()
-    return bool(((one == other) | (one.isnan() & other.isnan())).all().item())
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    a, b = a.flatten(), b.flatten()
+    return bool(((a == b) | (a.isnan() & b.isnan())).all().item())
 
 
 def _check_version(name: str, saved: int, own: int) -> None:

@@ -113,7 +113,7 @@ def _adaptive_average_pool_backward(rank: int, g: Tensor, x: Tensor) -> Tensor:
 def adaptive_max_pool(x: Tensor, sizes: Sizes) -> tuple[Tensor, Tensor]:
     lengths = x.shape[-len(sizes) :]
     places = primitives.positions((math.prod(lengths),), 0, x.device).reshape(lengths).expand(x.shape)
-    values, places = (_adaptive(one, sizes, one.dtype.lowest)[0].flatten(x.ndim) for one in (x, places))
+    values, places = (_adaptive(part, sizes, part.dtype.lowest)[0].flatten(x.ndim) for part in (x, places))
     return values.max(-1), places.gather(-1, values.argmax(-1, keepdim=True)).squeeze(-1)
 
 

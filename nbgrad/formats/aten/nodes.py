@@ -123,10 +123,10 @@ def obstacle_in(node: Node) -> str | None:
         if isinstance(example, torch.Tensor):
             if example.dtype not in DTYPES:
                 return f"tensors of {example.dtype}"
-            if example.layout != torch.strided or example.device.type != "cpu":
-                return (
-                    f"tensors on {example.device}" if example.layout == torch.strided else f"{example.layout} tensors"
-                )
+            if example.layout != torch.strided:
+                return f"{example.layout} tensors"
+            if example.device.type != "cpu":
+                return f"tensors on {example.device}"
     if node.op != "call_function" or is_plain_python(node):
         return None
     name = name_of(node)

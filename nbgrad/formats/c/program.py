@@ -13,7 +13,7 @@ from nbgrad.compile.memory import Place, nbytes_of
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.render.c import C
 from nbgrad.compile.render.c_values import stored_as
-from nbgrad.compile.schedule import Call, CompiledKernel
+from nbgrad.compile.schedule import Call
 from nbgrad.compile.target import TARGETS, Options
 from nbgrad.formats.c.data import comment, definition, identifier
 from nbgrad.formats.c.maths import without_libm
@@ -109,14 +109,12 @@ class Program:
     @property
     def _heading(self) -> str:
         traced = self.traced
-        parameters = [
-            *(
-                f"{'const ' * (number not in traced.written)}{_type_of(port.dtype)} *{name}"
-                for number, (name, port) in enumerate(zip(self.arguments, traced.arguments, strict=True))
-            ),
-            *(f"int64_t {name}" for name in self.variables.values()),
-            *(f"{_type_of(port.dtype)} *{name}" for name, port in zip(self.results, traced.results, strict=True)),
-        ]
+        parameters = []
+        for number, (name, port) in enumerate(zip(self.arguments, traced.arguments, strict=True)):
+            parameters.append(f"{'const ' * (number not in traced.written)}{_type_of(port.dtype)} *{name}")
+        parameters += [f"int64_t {name}" for name in self.variables.values()]
+        for name, port in zip(self.results, traced.results, strict=True):
+            parameters.append(f"{_type_of(port.dtype)} *{name}")
         return f"int {self.name}_run({', '.join(parameters) or 'void'})"
 
     @property
@@ -167,11 +165,10 @@ class Program:
         places = self.plan.places
         for output, base in call.starts.items():
             yield from _copy(self._address(places[output]), self._address(places[base]), base)
-        kernel: CompiledKernel = call.kernel
         arrays = map(self._address, (*[places[node] for node in call.arguments], *workspace))
         scalars = [self._scalar(given) if isinstance(given, Node) else repr(given) for given in call.passed]
         arguments = ", ".join([*arrays, "&status", *scalars])
-        for function in self.kernels[kernel]:
+        for function in self.kernels[call.kernel]:
             yield f"{function}({arguments});"
             if call.faults or call.may_fail_midway:
                 yield "if (status) goto end;"

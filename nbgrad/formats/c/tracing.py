@@ -147,16 +147,16 @@ def _labels(nest: Nest | None, label: str) -> Iterator[str]:
     names = getattr(nest.kind, "_fields", nest.keys)
     for number, child in enumerate(nest.children):
         key = names[number] if names else number
-        yield from _labels(
-            child, f"{label}.{key}" if names and not issubclass(nest.kind, dict) else f"{label}[{key!r}]"
-        )
+        is_attribute = names and not issubclass(nest.kind, dict)
+        yield from _labels(child, f"{label}.{key}" if is_attribute else f"{label}[{key!r}]")
 
 
 def _labelled_arguments(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Iterator[tuple[str, Any]]:
     parameters = inspect.signature(function).parameters.values()
-    names = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    positional = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    names = [parameter.name for parameter in parameters if parameter.kind in positional]
     names += [f"args[{number}]" for number in range(len(args))]
     for name, argument in (*zip(names, args, strict=False), *kwargs.items()):
         leaves: list[Any] = []

@@ -49,9 +49,8 @@ def declaration(info: ValueInfoProto, unsupported: set[str]) -> Declaration:
     sizes = [
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim
     ]
-    return Declaration(
-        DTYPES.get(tensor.elem_type), tuple(sizes) if tensor.HasField("shape") else None, is_sequence, is_optional
-    )
+    shape = tuple(sizes) if tensor.HasField("shape") else None
+    return Declaration(DTYPES.get(tensor.elem_type), shape, is_sequence, is_optional)
 
 
 def checked_inputs(inputs: Mapping[str, Any], declared: Mapping[str, Declaration]) -> dict[str, Any]:
@@ -98,9 +97,8 @@ def _check_shape(name: str, tensor: Tensor, wanted: Declaration, named: dict[str
     for size, expected in zip(tensor.shape, wanted.shape, strict=True):
         if isinstance(expected, int) and size != expected:
             raise ValueError(problem)
-        if (
-            isinstance(expected, str) and expected.isidentifier()
-        ):  # not the "?" that some exporters give every free size
+        # Only an identifier is a name, since some exporters write "?" for every free size.
+        if isinstance(expected, str) and expected.isidentifier():
             first, source = named.setdefault(expected, (size, name))
             if size != first:
                 raise ValueError(f"{problem}, and {expected} is {first} in {source!r}")

@@ -167,14 +167,12 @@ def _detached(node: NodeProto) -> NodeProto:
 def _definition(node: NodeProto, schema: OpSchema, opset: int, inputs: Sequence[Datum]) -> FunctionProto:
     """The function that the specification gives for a node, which may depend on its inputs' types."""
     if schema.has_function:
-        return FunctionProto.FromString(
-            schema.get_function_with_opset_version(_newest(schema.function_opset_versions, opset))
-        )
+        version = _newest(schema.function_opset_versions, opset)
+        return FunctionProto.FromString(schema.get_function_with_opset_version(version))
     version = _newest(schema.context_dependent_function_opset_versions, opset)
     types = [_type_of(datum).SerializeToString() for datum in inputs]
-    function = FunctionProto.FromString(
-        schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
-    )
+    serialized = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+    function = FunctionProto.FromString(serialized)
     if not function.node:
         raise ValueError("the specification does not define it for these attributes and inputs")
     return function

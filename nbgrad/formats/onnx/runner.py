@@ -49,9 +49,7 @@ class OnnxRunner:
                 for name, weight in weights.items()
             }
         self._declared = {info.name: declaration(info, set()) for info in proto.input}
-        self.inputs: dict[str, Declaration] = {
-            name: x for name, x in self._declared.items() if name not in graph.constants
-        }
+        self.inputs = {name: wanted for name, wanted in self._declared.items() if name not in graph.constants}
         self.outputs: dict[str, Declaration] = dict(graph.outputs)
         self._source = file.path.absolute() if file.path else path_or_model
         # Out of the sight of get_parameters, which would take its constants for weights.

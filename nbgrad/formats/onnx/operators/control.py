@@ -27,10 +27,8 @@ def stacked(steps: Sequence[Tensor]) -> Tensor:
     """What the steps of a loop gave, along a new first axis."""
     parts = [step.unsqueeze(0) for step in steps]
     while len(parts) > _MOST_JOINED:
-        parts = [
-            Tensor.cat(*parts[at : at + _MOST_JOINED]).contiguous().realize()
-            for at in range(0, len(parts), _MOST_JOINED)
-        ]
+        groups = [parts[at : at + _MOST_JOINED] for at in range(0, len(parts), _MOST_JOINED)]
+        parts = [Tensor.cat(*group).contiguous().realize() for group in groups]
     return Tensor.cat(*parts)
 
 
@@ -38,12 +36,11 @@ def _collected(steps: Sequence[Sequence[Tensor]], body: Subgraph, first: int) ->
     """A loop's scan outputs, which are its body's from the `first` on."""
     if steps:
         return [stacked(results) for results in zip(*steps, strict=True)]
-    return [
-        Tensor.zeros(
-            0, *[size if isinstance(size, int) else 0 for size in own.shape or ()], dtype=own.dtype or dtypes.float32
-        )
-        for _, own in body.graph.outputs[first:]
-    ]
+    empties = []
+    for _, declared in body.graph.outputs[first:]:
+        shape = [size if isinstance(size, int) else 0 for size in declared.shape or ()]
+        empties.append(Tensor.zeros(0, *shape, dtype=declared.dtype or dtypes.float32))
+    return empties
 
 
 @operator("If")
@@ -102,10 +99,8 @@ def scan(
     if not 0 < num_scan_inputs <= len(inputs):
         raise ValueError(f"it cannot scan {num_scan_inputs} of {len(inputs)} inputs")
     state, given = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
-    scanned = [
-        moved(x, axis, 0).flip((0,) * backward)
-        for x, axis, backward in _ways(given, scan_input_axes, scan_input_directions)
-    ]
+    read_along = _with_axes(given, scan_input_axes, scan_input_directions)
+    scanned = [moved(x, axis, 0).flip((0,) * backward) for x, axis, backward in read_along]
     if len(lengths := {int(x.shape[0]) for x in scanned}) > 1:
         raise ValueError(f"its inputs have the lengths {sorted(lengths)}")
     settle(*state, *scanned, *body.captured)
@@ -115,11 +110,11 @@ def scan(
         settle(*results)
         state = results[: len(state)]
         steps.append(results[len(state) :])
-    ways = _ways(_collected(steps, body, len(state)), scan_output_axes, scan_output_directions)
-    return *state, *[moved(x.flip((0,) * backward), 0, axis) for x, axis, backward in ways]
+    written_along = _with_axes(_collected(steps, body, len(state)), scan_output_axes, scan_output_directions)
+    return *state, *[moved(x.flip((0,) * backward), 0, axis) for x, axis, backward in written_along]
 
 
-def _ways(
+def _with_axes(
     tensors: Sequence[Tensor], axes: list[int] | None, directions: list[int] | None
 ) -> zip[tuple[Tensor, int, int]]:
     return zip(tensors, axes or [0] * len(tensors), directions or [0] * len(tensors), strict=True)

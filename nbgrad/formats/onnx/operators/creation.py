@@ -27,14 +27,10 @@ def literal(
     value_float: float | None = None,
     value_floats: list[float] | None = None,
 ) -> Tensor:
-    for numbers, dtype in (
-        (value_int, "int64"),
-        (value_ints, "int64"),
-        (value_float, "float32"),
-        (value_floats, "float32"),
-    ):
-        if numbers is not None:
-            return constant(np.array(numbers, dtype))
+    if (ints := value_ints if value_int is None else value_int) is not None:
+        return constant(np.array(ints, np.int64))
+    if (floats := value_floats if value_float is None else value_float) is not None:
+        return constant(np.array(floats, np.float32))
     if value is None:
         raise ValueError("it has no value")
     return value

@@ -26,9 +26,8 @@ def roi_align(
     coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Tensor:
     """Pools a grid of samples for each bin of each box, as [box, row, sample, column, sample, …]."""
-    shift = choose(
-        "coordinate_transformation_mode", coordinate_transformation_mode, {"half_pixel": 0.5, "output_half_pixel": 0}
-    )
+    shifts = {"half_pixel": 0.5, "output_half_pixel": 0}
+    shift = choose("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
     corners = (widened(rois) * spatial_scale - shift).reshape(-1, 1, 1, 4)
     places, is_sample, is_near = [], Tensor.full((), True), Tensor.full((), True)
     for axis, (bins, length) in enumerate(zip((output_height, output_width), x.shape[2:], strict=True)):

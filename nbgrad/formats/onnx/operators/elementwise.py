@@ -69,19 +69,13 @@ def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
     return choose("direction", direction, {"LEFT": x.lshift, "RIGHT": x.rshift})(y)
 
 
-@operator("Max")
-def maximum(*operands: Tensor) -> Tensor:
-    return functools.reduce(Tensor.maximum, operands)
+def _folding(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda *operands: functools.reduce(function, operands)
 
 
-@operator("Min")
-def minimum(*operands: Tensor) -> Tensor:
-    return functools.reduce(Tensor.minimum, operands)
-
-
-@operator("Sum")
-def total(*operands: Tensor) -> Tensor:
-    return functools.reduce(Tensor.add, operands)
+operator("Max")(_folding(Tensor.maximum))
+operator("Min")(_folding(Tensor.minimum))
+total = operator("Sum")(_folding(Tensor.add))
 
 
 @operator("Mean")
@@ -92,9 +86,8 @@ def mean(*operands: Tensor) -> Tensor:
 @operator("Clip")
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     """The bounds default to the ends of the finite numbers. As in onnxruntime, one that is NaN does nothing."""
-    lowest, highest = (
-        (-(end := float_format(x.dtype)[1]), end) if x.dtype.is_float else (x.dtype.lowest, x.dtype.highest)
-    )
+    highest = float_format(x.dtype)[1] if x.dtype.is_float else x.dtype.highest
+    lowest = -highest if x.dtype.is_float else x.dtype.lowest
     low, high = lowest if min is None else min, highest if max is None else max
     raised = (x < low).where(low, x)
     return (raised > high).where(high, raised).reshape(x.shape)

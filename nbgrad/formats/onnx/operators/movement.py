@@ -90,9 +90,8 @@ def split(
 def slice_of(
     x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
 ) -> Tensor:
-    for axis, start, end, step in zip(
-        axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
-    ):
+    slices = zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True)
+    for axis, start, end, step in slices:
         length = int(x.size(axis))
         # Unlike Python, ONNX starts a backward slice at the first element if it would start before that.
         taken = range(length)[max(start, -length) : end : step]

@@ -73,9 +73,8 @@ def rms_normalization(x: Tensor, scale: Tensor, *, axis: int, epsilon: float, st
 
 @operator("InstanceNormalization")
 def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
-    return (widened(x).layernorm(range(2, x.ndim), epsilon) * _by_channel(scale, x) + _by_channel(bias, x)).cast(
-        x.dtype
-    )
+    standard = widened(x).layernorm(range(2, x.ndim), epsilon)
+    return (standard * _by_channel(scale, x) + _by_channel(bias, x)).cast(x.dtype)
 
 
 @operator("BatchNormalization", since=7)

@@ -142,9 +142,8 @@ def matmul_n_bits(
     scales = scales.reshape(N, -1, 1)
     zeros: Tensor | int = 2 ** (bits - 1)
     if zero_points is not None:
-        zeros = (zero_points.reshape(N, -1) if zero_points.dtype.is_float else unpacked(zero_points))[
-            :, : scales.shape[1], None
-        ]
+        rows = zero_points.reshape(N, -1) if zero_points.dtype.is_float else unpacked(zero_points)
+        zeros = rows[:, : scales.shape[1], None]
     if g_idx is None:
         whole = unpacked(packed).unflatten(1, (-1, block_size))
     else:

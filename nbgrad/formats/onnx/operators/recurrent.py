@@ -67,10 +67,8 @@ def _recur(
     """Every step's hidden state, and then the last state."""
     given, w, r, b, lengths = tensors
     x = widened(given.T if layout else given)
-    directions, parameters = (
-        choose("direction", direction, _DIRECTIONS),
-        (iter(activation_alpha), iter(activation_beta)),
-    )
+    directions = choose("direction", direction, _DIRECTIONS)
+    parameters = iter(activation_alpha), iter(activation_beta)
     # As in onnxruntime, the clip is for gates: not for an LSTM's third activation, which is of its cell's state.
     names = enumerate(activations or usual * len(directions))
     functions = [_activation(name, parameters, clip if at % len(usual) < 2 else None) for at, name in names]
@@ -159,9 +157,8 @@ def lstm(
         parts = (gates + h @ side.weight + side.bias).chunk(4, 1)  # input, output, forget, cell
 
         def opening(which: int, c: Tensor) -> Tensor:
-            return gate(
-                parts[which] if peepholes is None else parts[which] + peepholes[side.number].chunk(3)[which] * c
-            )
+            total = parts[which] if peepholes is None else parts[which] + peepholes[side.number].chunk(3)[which] * c
+            return gate(total)
 
         admitted = opening(0, c)
         c = (1 - admitted if input_forget else opening(2, c)) * c + admitted * candidate(parts[3])

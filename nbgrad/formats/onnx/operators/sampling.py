@@ -42,21 +42,20 @@ def weighted_taps(
 ) -> Tensor:
     """The terms whose sum is x[image, :, *place], as [*places, taps, channels]. Each spatial axis has a place."""
     indices, weights, is_inside = [], Tensor.ones((), dtype=x.dtype), Tensor.full((), True)
+    with_taps = (..., *[None] * len(places))  # an axis of taps for each spatial axis
     for axis, (place, length) in enumerate(zip(places, x.shape[2:], strict=True)):
-        place = (place if mode == "cubic" else _inside(place, length, padding, align_corners))[
-            (..., *[None] * len(places))
-        ]
+        place = (place if mode == "cubic" else _inside(place, length, padding, align_corners))[with_taps]
         reach = 1 if mode == "linear" else 2
         steps = Tensor.arange(1 - reach, reach + 1).reshape(-1, *[1] * (len(places) - axis - 1))
         taps = place.round() if mode == "nearest" else place.floor() + steps
-        if mode != "nearest":
-            weights = weights * (
-                cubic(taps - place) if mode == "cubic" else (steps == 0).where(1 - (place - taps), 1 - (taps - place))
-            )
+        if mode == "cubic":
+            weights = weights * cubic(taps - place)
+        elif mode == "linear":
+            weights = weights * (steps == 0).where(1 - (place - taps), 1 - (taps - place))
         taps = _inside(taps, length, padding, align_corners)
         is_inside = is_inside & (taps >= 0) & (taps < length)
         indices.append(taps.int())
-    values = primitives.gather(x.permute(0, *range(2, x.ndim), 1), [images[(..., *[None] * len(places))], *indices])
+    values = primitives.gather(x.permute(0, *range(2, x.ndim), 1), [images[with_taps], *indices])
     return is_inside.unsqueeze(-1).where(values * weights.unsqueeze(-1), 0).flatten(-1 - len(places), -2)
 
 
