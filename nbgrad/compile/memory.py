@@ -63,7 +63,7 @@ def plan_memory(
         workspaces.append(tuple(Place(arena_number, arena.take(nbytes, number, number)) for nbytes in scratch))
     places |= {tensor: places[owner] for tensor, owner in first.items()}
     overwritten = frozenset(owner for owner in first.values() if owner < schedule.inputs)
-    allocated = (*map(sizes.__getitem__, allocations), arena.peak)
+    allocated = (*map(sizes.__getitem__, allocations), arena.size)
     return MemoryPlan(places, tuple(workspaces), allocated, overwritten, first_overwrite)
 
 
@@ -102,7 +102,7 @@ class _Arena:
         self.alignment = alignment
         self.live: list[tuple[int, int, int]] = []  # a heap: the last call that needs each block, its start and stop
         self.gaps = [(0, _ENDLESS)]  # in order
-        self.peak = 0
+        self.size = 0
 
     def take(self, nbytes: int, now: int, until: int) -> int:
         while self.live and self.live[0][0] < now:
@@ -111,7 +111,7 @@ class _Arena:
         number, (start, stop) = next(gap for gap in enumerate(self.gaps) if gap[1][1] - gap[1][0] >= nbytes)
         self.gaps[number : number + 1] = [(start + nbytes, stop)] if start + nbytes < stop else []
         heappush(self.live, (until, start, start + nbytes))
-        self.peak = max(self.peak, start + nbytes)
+        self.size = max(self.size, start + nbytes)
         return start
 
     def _free(self, start: int, stop: int) -> None:

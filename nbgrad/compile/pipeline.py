@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 
 from nbgrad.compile.binary import Source
 from nbgrad.compile.custom.blocks import check_room, give_to_threads
@@ -18,7 +18,7 @@ from nbgrad.compile.custom.vectors import fit_vectors
 from nbgrad.compile.fusion.attribution import Attribution
 from nbgrad.compile.fusion.costs import MOST_PARTS
 from nbgrad.compile.fusion.deduplication import MOST_VARIANTS, share_kernels
-from nbgrad.compile.fusion.formulas import Piece, cut, write_formulas
+from nbgrad.compile.fusion.formulas import Subgraph, cut, write_formulas
 from nbgrad.compile.fusion.kernels import FusionGroup, group_stages
 from nbgrad.compile.fusion.stages import Root, find_stages
 from nbgrad.compile.ir.custom import Custom, Result, results_of
@@ -95,23 +95,23 @@ def _schedule(graph: Graph, target: Target, options: Options, most_arguments: in
     held = dict(enumerate(nodes))  # what a buffer would hold of each position
 
     # Sharding. After algebra, which has made each check a result: a device learns of the others' as of any maximum.
-    if spread := graph.sharding and distribute([*faults, *outputs], graph.sharding, origins):
-        outputs, faults, together = map(spread.parts_of, (outputs, faults, together))
-        origins, (held, splits) = spread.origins, spread.place(nodes)
+    if sharded := graph.sharding and distribute([*faults, *outputs], graph.sharding, origins):
+        outputs, faults, together = map(sharded.parts_of, (outputs, faults, together))
+        origins, (held, splits) = sharded.origins, sharded.place(nodes)
 
     # Fusion: which values are computed once, as stages, and which stages share a kernel.
     roots = find_stages(outputs, faults, options.fuse, most_arguments)
     groups = _one_for_each_launch(group_stages(roots, options.fuse, together, most_arguments))
-    groups, exchanges = place_exchanges(groups, spread.reasons) if spread else (groups, [])
+    groups, exchanges = place_exchanges(groups, sharded.reasons) if sharded else (groups, [])
     given = dict(options.opts)
     if stray := [number for number in given if number >= len(groups)]:
         raise IllegalOpt(f"there is no kernel {stray[0]} to give opts to: this schedule has {len(groups)}.")
 
     # Deduplication: kernels that differ only in some numbers become one.
-    known: dict[Hashable, Piece] = {}
+    known: dict[Hashable, Subgraph] = {}
     cuts = {group: cut(group, known) for group in groups if group.roots[-1].node.op is not Op.CUSTOM}
     names = {variable.argument(Scalar).name for variable in graph.variables}
-    shared = share_kernels([piece for piece, _, _ in cuts.values()], names) if len(cuts) > MOST_VARIANTS else {}
+    shared = share_kernels([subgraph for subgraph, _, _ in cuts.values()], names) if len(cuts) > MOST_VARIANTS else {}
 
     # Formulas.
     attribution, calls, is_logged = Attribution(origins), [], current_log() is not None
@@ -120,11 +120,11 @@ def _schedule(graph: Graph, target: Target, options: Options, most_arguments: in
         call = partial(Call, target=target, opts=opts, without=options.without, compile=compile_kernel)
         with if_wanted(number):
             if group in cuts:
-                piece, inputs, base = cuts[group]
-                piece, literals = shared.get(piece) or (piece, {})
+                subgraph, inputs, base = cuts[group]
+                subgraph, literals = shared.get(subgraph) or (subgraph, {})
                 call = partial(call, inputs=tuple(inputs), base=base, literals=literals)
                 positions = partial(attribution.positions_of, group)
-                calls.append(_call_formula(call, group, piece, positions, options.without))
+                calls.append(_call_formula(call, group, subgraph, positions, options.without))
             else:
                 calls.append(_call_custom(call, group.roots[-1], origins))
             if is_logged:  # so that each kernel's steps are logged together
@@ -132,58 +132,7 @@ def _schedule(graph: Graph, target: Target, options: Options, most_arguments: in
 
     stored = {node for steps in (calls, exchanges) for step in steps for node in step.outputs}
     homes = {at: home for at, node in held.items() if (home := stored_form(node)) in stored or home.op is Op.INPUT}
-    return Schedule(graph, tuple(calls), homes, origins, tuple(exchanges), splits if spread else {})
-
-
-def _has_room(call: Call) -> bool:
-    """Whether the driver takes a kernel's arguments. Fusion can do nothing about a hand-written kernel's."""
-    gpu, formula = call.target.gpu, call.formula
-    if gpu is None or isinstance(formula, Custom):
-        return True
-    most = len(call.arguments) + len(formula.variables) + _MOST_SCRATCH * len(formula.stages) + 1
-    return most <= gpu.arguments or arguments_to_spare(call.kernel.loops, gpu) >= 0
-
-
-def _one_for_each_launch(groups: list[FusionGroup]) -> list[FusionGroup]:
-    """Each output of a custom kernel has a group, and the first stands for them all."""
-    launches: dict[Node | FusionGroup, FusionGroup] = {}
-    for group in groups:
-        node = group.roots[-1].node
-        launches.setdefault(results_of(node)[0] if node.op is Op.CUSTOM else group, group)
-    return list(launches.values())
-
-
-def _call_formula(
-    call: Callable[..., Call],
-    group: FusionGroup,
-    piece: Piece,
-    positions: Callable[[], frozenset[int]],
-    without: frozenset[str],
-) -> Call:
-    reasons = tuple(root.reason for root in group.stored if root.reason)
-    if current_log():
-        begin_kernel(piece.name, positions())
-        begin_pass("fusion")
-        computed = Graph.of(*(node for results in piece.stages for _, node in results))
-        why = " ".join(reason.template.format(it="The result", reader="its reader") for reason in reasons)
-        record_step("fuse", why or "A check with no kernel to join.", f"{len(group.members)} operations", computed)
-        begin_pass("formulas")
-    formula = write_formulas(piece) if current_log() else _remembered_formulas(piece, without)
-    outputs, faults = (tuple(root.node for root in roots) for roots in (group.stored, group.checks))
-    return call(formula, outputs=outputs, faults=faults, reasons=reasons, attribute=positions)
-
-
-def _call_custom(call: Callable[..., Call], root: Root, origins: dict[Node, frozenset[int]]) -> Call:
-    custom, outputs = root.node.argument(Result).kernel, results_of(root.node)
-    positions = frozenset().union(*(origins.get(node, ()) for node in outputs))
-    begin_kernel(custom.name, positions)
-    inputs, reasons = tuple(map(stored_form, root.node.inputs)), (root.reason,) if root.reason else ()
-    return call(custom, inputs=inputs, outputs=outputs, reasons=reasons, attribute=lambda: positions)
-
-
-@lru_cache(maxsize=1024)
-def _remembered_formulas(piece: Piece, without: frozenset[str]) -> Kernel:
-    return write_formulas(piece)
+    return Schedule(graph, tuple(calls), homes, origins, tuple(exchanges), splits if sharded else {})
 
 
 def compile_kernel(
@@ -203,17 +152,14 @@ def _compile(formula: Kernel, target: Target, opts: tuple[Opt, ...] | None, with
         check_dtypes(formula, target)
     if isinstance(formula, Custom):
         return _compile_custom(formula, target, opts)
+    kernel = None
     if opts is None:
         with unlogged(), leaving_out(frozenset()):
             opts, kernel = recipe(formula, target)
-        is_applied = not current_log()
-    else:
-        is_applied = False
-    if not is_applied:
-        kernel = formula
-        for opt in opts:
-            kernel = apply_opt(kernel, opt)
-    if target.gpu or not is_applied:  # the CPU's recipes bind only what a CPU has
+    if kernel is None or current_log():  # a log shows each of a recipe's opts being applied
+        kernel = reduce(apply_opt, opts, formula)
+        check_bindings(kernel, target)
+    elif target.gpu:  # the CPU's recipes bind only what a CPU has
         check_bindings(kernel, target)
     levels = dict(lower(kernel, target, formula.variables))
     if target.gpu:
@@ -229,41 +175,13 @@ def _compile_custom(custom: Custom, target: Target, opts: tuple[Opt, ...] | None
     if opts:
         raise IllegalOpt(f"cannot give {opts[0]} to {custom.name}: its loops are written by hand. Edit them instead.")
     if custom.payload is not None:
-        return CompiledCustom(
-            target, custom, (), custom, custom.procedure, Source(custom.text, (), 0), custom.procedure
-        )
+        source = Source(custom.text, (), 0)
+        return CompiledCustom(target, custom, (), custom, custom.procedure, source, custom.procedure)
     levels = dict(lower_custom(custom, target))
     if target.gpu:
         check_room(levels["hoisting"], target.gpu, target.name)
     source = _render(levels["hoisting"], target)
     return CompiledCustom(target, custom, (), custom, levels["loops"], source, levels["hoisting"])
-
-
-def _render(procedure: Procedure, target: Target) -> Source:
-    begin_pass("source")
-    source = RENDERERS[target.dialect](procedure, target)
-    record_step("render", "Each statement is spelled in the target's language.", procedure, source.text)
-    return source
-
-
-class _Lowering:
-    """A procedure on its way down. Each method runs one pass, and gives its name with the procedure after it."""
-
-    def __init__(self, procedure: Procedure) -> None:
-        self.procedure = procedure
-
-    def run(self, name: str, change: Callable[..., Body], purpose: str = "", **given: object) -> tuple[str, Procedure]:
-        begin_pass(name)
-        before, self.procedure = self.procedure, self.procedure.with_bodies(partial(change, **given))
-        if purpose:
-            record_step(change.__name__, purpose, before, self.procedure)
-        return name, self.procedure
-
-    def rewrite(self, name: str, rules: Rules) -> tuple[str, Procedure]:
-        """A pass that is a set of rules. It is skipped if the procedure has nothing that one of them is for."""
-        if not rules.may_fire(self.procedure.contents):
-            return name, self.procedure
-        return self.run(name, lambda body: map_expressions(body, Rewriter(rules)))
 
 
 def lower(kernel: Kernel, target: Target, variables: tuple[Node, ...]) -> Iterator[tuple[str, Procedure]]:
@@ -274,10 +192,9 @@ def lower(kernel: Kernel, target: Target, variables: tuple[Node, ...]) -> Iterat
         record_step("spread_over_warps", "Each of a warp's threads holds a fragment of a matrix tile.", before, kernel)
     if any(stage.terms_summed > LONGEST for stage in kernel.stages):
         before, kernel = kernel, nest_long_sums(kernel)
-        record_step(
-            "nest_long_sums", "A long float sum adds up blocks, to keep its rounding error small.", before, kernel
-        )
-    ready = share_scratch(kernel) if target.gpu else kernel
+        purpose = "A long float sum adds up blocks, to keep its rounding error small."
+        record_step("nest_long_sums", purpose, before, kernel)
+    ready = share_scratch(kernel) if target.gpu else kernel  # a block's scratch goes in shared memory
     loops = _Lowering(build_loops(ready, target, variables))
     record_step("build_loops", "Each axis becomes a loop, and each reduction an accumulator.", kernel, loops.procedure)
     yield "loops", loops.procedure
@@ -300,13 +217,12 @@ def lower_custom(custom: Custom, target: Target) -> Iterator[tuple[str, Procedur
     yield "loops", loops.procedure
 
     if target.gpu:
-        yield loops.run(
-            "tiles", tiles_on_threads, "Each thread holds a fragment of every register tile.", target=target
-        )
+        purpose = "Each thread holds a fragment of every register tile."
+        yield loops.run("tiles", tiles_on_threads, purpose, target=target)
         purpose = "Loops over blocks and threads become arithmetic on their numbers."
         yield loops.run("threads", give_to_threads, purpose, target=target)
     else:
-        purpose = "A product of tiles is summed a piece at a time, in registers."
+        purpose = "A product of tiles is summed a subgraph at a time, in registers."
         yield loops.run("tiles", tiles_on_cores, purpose, target=target)
         yield loops.run("threads", run_threads_in_turn, "A block's threads take turns, from one barrier to the next.")
         yield loops.run("cores", share_among_cores, "The outermost parallel loops are cut into tasks.", target=target)
@@ -355,3 +271,84 @@ def _lower_loops(loops: _Lowering, target: Target) -> Iterator[tuple[str, Proced
         yield loops.rewrite("integer widths", widths)
         yield loops.run("offset widths", narrow_offsets)
     yield loops.run("hoisting", hoist, "Each value is computed once, in the outermost loop where it can be.")
+
+
+# The rest is bookkeeping: running and logging a pass, and making the calls of a schedule.
+
+
+def _render(procedure: Procedure, target: Target) -> Source:
+    begin_pass("source")
+    source = RENDERERS[target.dialect](procedure, target)
+    record_step("render", "Each statement is spelled in the target's language.", procedure, source.text)
+    return source
+
+
+class _Lowering:
+    """A procedure on its way down. Each method runs one pass, and gives its name with the procedure after it."""
+
+    def __init__(self, procedure: Procedure) -> None:
+        self.procedure = procedure
+
+    def run(self, name: str, change: Callable[..., Body], purpose: str = "", **given: object) -> tuple[str, Procedure]:
+        begin_pass(name)
+        before, self.procedure = self.procedure, self.procedure.with_bodies(partial(change, **given))
+        if purpose:
+            record_step(change.__name__, purpose, before, self.procedure)
+        return name, self.procedure
+
+    def rewrite(self, name: str, rules: Rules) -> tuple[str, Procedure]:
+        """A pass that is a set of rules. It is skipped if the procedure has nothing that one of them is for."""
+        if not rules.may_fire(self.procedure.contents):
+            return name, self.procedure
+        return self.run(name, lambda body: map_expressions(body, Rewriter(rules)))
+
+
+def _has_room(call: Call) -> bool:
+    """Whether the driver takes a kernel's arguments. Fusion can do nothing about a hand-written kernel's."""
+    gpu, formula = call.target.gpu, call.formula
+    if gpu is None or isinstance(formula, Custom):
+        return True
+    most = len(call.arguments) + len(formula.variables) + _MOST_SCRATCH * len(formula.stages) + 1
+    return most <= gpu.arguments or arguments_to_spare(call.kernel.loops, gpu) >= 0
+
+
+def _one_for_each_launch(groups: list[FusionGroup]) -> list[FusionGroup]:
+    """Each output of a custom kernel has a group, and the first stands for them all."""
+    launches: dict[Node | FusionGroup, FusionGroup] = {}
+    for group in groups:
+        node = group.roots[-1].node
+        launches.setdefault(results_of(node)[0] if node.op is Op.CUSTOM else group, group)
+    return list(launches.values())
+
+
+def _call_formula(
+    call: Callable[..., Call],
+    group: FusionGroup,
+    subgraph: Subgraph,
+    positions: Callable[[], frozenset[int]],
+    without: frozenset[str],
+) -> Call:
+    reasons = tuple(root.reason for root in group.stored if root.reason)
+    if current_log():
+        begin_kernel(subgraph.name, positions())
+        begin_pass("fusion")
+        computed = Graph.of(*(node for results in subgraph.stages for _, node in results))
+        why = " ".join(reason.template.format(it="The result", reader="its reader") for reason in reasons)
+        record_step("fuse", why or "A check with no kernel to join.", f"{len(group.members)} operations", computed)
+        begin_pass("formulas")
+    formula = write_formulas(subgraph) if current_log() else _remembered_formulas(subgraph, without)
+    outputs, faults = (tuple(root.node for root in roots) for roots in (group.stored, group.checks))
+    return call(formula, outputs=outputs, faults=faults, reasons=reasons, attribute=positions)
+
+
+def _call_custom(call: Callable[..., Call], root: Root, origins: dict[Node, frozenset[int]]) -> Call:
+    custom, outputs = root.node.argument(Result).kernel, results_of(root.node)
+    positions = frozenset().union(*(origins.get(node, ()) for node in outputs))
+    begin_kernel(custom.name, positions)
+    inputs, reasons = tuple(map(stored_form, root.node.inputs)), (root.reason,) if root.reason else ()
+    return call(custom, inputs=inputs, outputs=outputs, reasons=reasons, attribute=lambda: positions)
+
+
+@lru_cache(maxsize=1024)
+def _remembered_formulas(subgraph: Subgraph, without: frozenset[str]) -> Kernel:
+    return write_formulas(subgraph)

@@ -45,7 +45,7 @@ class CompiledKernel:
         """The plain record that a launch reads, still without a device's code."""
         if self.target.gpu:
             pairs = zip(self.grids, self.lowered.phases, strict=True)
-            phases = [Phase(grid.blocks, grid.threads, grid.checks, iterations_of(one.body)) for grid, one in pairs]
+            phases = [Phase(grid.blocks, grid.threads, grid.checks, iterations_of(phase.body)) for grid, phase in pairs]
         else:
             checking = {number for number, stage in enumerate(self.optimised.roots) if STATUS in stage.arrays_written}
             phases = [Phase((tasks, 1, 1), checks=number in checking) for number, tasks in enumerate(self.tasks)]
@@ -81,10 +81,12 @@ class CompiledKernel:
     @cached_property
     def shares(self) -> list[tuple[int, int]]:
         """The (input, output) pairs that may be one buffer."""
-        pairs = (
-            (source, result) for result in enumerate(self.formula.outputs) for source in enumerate(self.formula.inputs)
-        )
-        return [(source[0], result[0]) for source, result in pairs if _may_share(self.optimised, source[1], result[1])]
+        return [
+            (which_input, which_output)
+            for which_output, result in enumerate(self.formula.outputs)
+            for which_input, source in enumerate(self.formula.inputs)
+            if _may_share(self.optimised, source, result)
+        ]
 
     @property
     def workspace(self) -> list[Array]:
@@ -96,11 +98,10 @@ class CompiledKernel:
         """Arithmetic operations in the formula. A function such as exp counts as one."""
         total: Size = 0
         for stage in self.formula.stages:
-            points = product(axis.extent for axis in stage.axes if axis.role is not Role.REDUCING)
+            results = product(axis.extent for axis in stage.axes if axis.role is not Role.REDUCING)
             terms = product(axis.extent for axis in stage.axes_that_are(Role.REDUCING))
-            total = total + points * (
-                count_operations(stage.results) + terms * (count_operations(stage.terms) + bool(stage.fold))
-            )
+            each_term = count_operations(stage.terms) + bool(stage.fold)
+            total = total + results * (count_operations(stage.results) + terms * each_term)
         return total
 
     @cached_property
@@ -124,15 +125,11 @@ class CompiledKernel:
     @cached_property
     def work(self) -> int:
         """A rough count of additions that would take as long, at the largest sizes."""
-        return sum(
-            capacity(axis.extent for axis in stage.axes)
-            * (
-                1
-                + len(stage.loads)
-                + sum(COSTS[x.op] for x in walk(stage.terms or stage.results) if x.dtype is not INDEX)
-            )
-            for stage in self.formula.stages
-        )
+        total = 0
+        for stage in self.formula.stages:
+            arithmetic = sum(COSTS[node.op] for node in walk(stage.terms or stage.results) if node.dtype is not INDEX)
+            total += capacity(axis.extent for axis in stage.axes) * (1 + len(stage.loads) + arithmetic)
+        return total
 
 
 def _may_share(kernel: Kernel, source: Array, result: Array) -> bool:
@@ -143,18 +140,15 @@ def _may_share(kernel: Kernel, source: Array, result: Array) -> bool:
     writers = [stage for stage in kernel.stages if result in stage.arrays_written]
     begins = kernel.stages.index(writers[0])
     for reader in kernel.stages:
-        root = [reader, *kernel.hosts(reader)][-1]
-        if source not in reader.arrays_read or kernel.stages.index(root) < begins:
+        if source not in reader.arrays_read or kernel.stages.index(kernel.root_of(reader)) < begins:
             continue
         if writers != [reader] or reader.axes_that_are(Role.ORDERED):
             return False
         (write,) = (write for write in reader.writes if write.array == result)
         if any(load.arg == source for load in loads_in(reader.terms)):
             return False
-        if any(
-            load.arg == source and source.address(load.inputs) is not result.address(write.position)
-            for load in reader.loads
-        ):
+        read = {source.address(load.inputs) for load in reader.loads if load.arg == source}
+        if any(address is not result.address(write.position) for address in read):
             return False
     return True
 
@@ -182,7 +176,7 @@ class Call:
     attribute: Callable[[], frozenset[int]]  # finds `positions`, which only reports need
     base: Node | None = None  # what the first output holds before the kernel updates it
     faults: tuple[Node, ...] = ()  # its checks, by their number in the status word
-    #: The values of those of the kernel's variables that are not the graph's: see `fusion.parameters`.
+    #: The values of those of the kernel's variables that are not the graph's: see `fusion.deduplication`.
     literals: Mapping[Node, Number | Node] = field(default_factory=dict)
 
     @cached_property
@@ -290,7 +284,9 @@ class Schedule:
         return ScheduleBinary(
             tuple([call.kernel.binary for call in self.distinct_calls] if kernels is None else kernels),
             tuple(steps),
-            tuple((one.before, numbered(one.inputs), numbered(one.outputs)) for one in self.exchanges),
+            tuple(
+                (exchange.before, numbered(exchange.inputs), numbered(exchange.outputs)) for exchange in self.exchanges
+            ),
             self.graph.inputs,
             tuple(sizes.get(number, 0) for number in range(max(sizes, default=-1) + 1)),
             {position: numbers[home] for position, home in self.homes.items()},
@@ -322,6 +318,6 @@ class Schedule:
         return MemoryPlan(places, plan.workspaces, plan.allocations, plan.overwritten, plan.first_overwrite)
 
     def __str__(self) -> str:
-        steps = [(one.before, f"# {one}") for one in self.exchanges]
+        steps = [(exchange.before, f"# {exchange}") for exchange in self.exchanges]
         steps += [(at, f"# {call.formula.name}\n{call.formula}") for at, call in enumerate(self.calls)]
         return "\n\n".join(text for _, text in sorted(steps, key=lambda step: step[0]))

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import lru_cache
 
 from nbgrad.compile.custom.phases import cut_into_phases
-from nbgrad.compile.custom.statements import over, with_arrays
+from nbgrad.compile.custom.statements import over
 from nbgrad.compile.ir.custom import Custom
 from nbgrad.compile.ir.kernel import Memory, Mode
-from nbgrad.compile.ir.loops import Allocate, Body, For, statements_in
+from nbgrad.compile.ir.loops import Allocate, Body, loops_in, with_arrays
 from nbgrad.compile.ir.node import Axis
 
 
@@ -22,7 +22,7 @@ def batched(custom: Custom, size: int, are_mapped: tuple[bool, ...]) -> Custom:
     workspace = [array for array in procedure.arrays if array.memory is Memory.SCRATCH]
     inputs = [array for array, is_mapped in zip(custom.inputs, are_mapped, strict=False) if is_mapped]
     moved = {array: array._replace(shape=(size, *array.shape)) for array in (*inputs, *custom.outputs, *workspace)}
-    taken = {one.axis.name for one in statements_in(custom.body) if isinstance(one, For)}
+    taken = {loop.axis.name for loop in loops_in(custom.body)}
     example = Axis(next(name for n in range(len(taken) + 1) if (name := f"example{n or ''}") not in taken), size)
     loops = (over(example, Mode.CORES, *phase.body) for phase in procedure.phases)
     body: Body = (*map(Allocate, workspace), *loops)

@@ -7,21 +7,9 @@ passes from one to the next.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field, replace
 
-from nbgrad.compile.custom.statements import (
-    TASKS,
-    arrays_in,
-    arrays_read,
-    arrays_written,
-    guarded,
-    has_barrier,
-    has_loop,
-    is_loop,
-    nest_of,
-    substituted,
-)
+from nbgrad.compile.custom.statements import TASKS, arrays_in, guarded, has_barrier, has_loop, is_loop, substituted
 from nbgrad.compile.ir.custom import KernelMistake
 from nbgrad.compile.ir.grid import THREAD_NAME, allocated, grid_of
 from nbgrad.compile.ir.kernel import STATUS, Array, Memory, Mode
@@ -32,11 +20,14 @@ from nbgrad.compile.ir.loops import (
     For,
     Procedure,
     Statement,
+    arrays_read,
+    arrays_written,
     expressions_of,
+    nest_of,
     statements_in,
     with_inner,
 )
-from nbgrad.compile.ir.node import Axis
+from nbgrad.compile.ir.node import Axis, points
 from nbgrad.compile.lower.spmd import on_a_grid, positions_in
 from nbgrad.compile.target import Gpu, Target
 
@@ -46,18 +37,18 @@ _THREADS = 128
 
 def thread_count(body: Body) -> int:
     """How many threads the largest nest of loops over them has."""
-    nests = (nest_of((one,), [Mode.THREADS])[0] for one in statements_in(body))
-    return max((math.prod(loop.axis.limit for loop in loops) for loops in nests), default=1)
+    nests = (nest_of((statement,), [Mode.THREADS])[0] for statement in statements_in(body))
+    return max((points(loop.axis for loop in loops) for loops in nests), default=1)
 
 
 def give_to_threads(body: Body, target: Target) -> Body:
     assert target.gpu
     loops, body = nest_of(body, TASKS)
     axes, arrays = [loop.axis for loop in loops], allocated(body)
-    is_plain = thread_count(body) == 1 and not has_loop(body, Mode.THREADS) and not has_barrier(body)
+    is_plain = not has_loop(body, Mode.THREADS) and not has_barrier(body)
     is_plain &= all(array.memory is not Memory.SHARED for array in arrays)
     if is_plain and loops and all(loop.mode is Mode.CORES for loop in loops):
-        count = math.prod(axis.limit for axis in axes)
+        count = points(axes)
         if target.has_threads or (count > 1024 and sum(array.nbytes for array in arrays) <= 256):
             thread = Axis(THREAD_NAME, min(count, _THREADS, target.gpu.threads))
             block = Axis("block", -(-count // thread.limit))
@@ -134,7 +125,7 @@ class _ThreadBlock:
     def threads(self, statement: Statement) -> Body:
         loops, body = nest_of((statement,), [Mode.THREADS])
         axes = [loop.axis for loop in loops]
-        count = math.prod(axis.limit for axis in axes)
+        count = points(axes)
         if count < self.thread.limit and has_barrier(body):
             raise KernelMistake(
                 f"the loop over {axes[0].name} has a barrier and {count} threads, but its block has "

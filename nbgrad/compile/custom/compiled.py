@@ -8,7 +8,7 @@ from functools import cached_property
 
 from nbgrad.compile.ir.custom import Custom
 from nbgrad.compile.ir.kernel import loads_in
-from nbgrad.compile.ir.loops import Body, For, If, Section, Store, expressions_of, statements_in
+from nbgrad.compile.ir.loops import Body, For, If, Section, Store, expressions_of, loops_in
 from nbgrad.compile.ir.node import Node, walk
 from nbgrad.compile.schedule import CompiledKernel, count_operations
 
@@ -37,7 +37,7 @@ class CompiledCustom(CompiledKernel):
 
     @property
     def has_fixed_work(self) -> bool:
-        return not any(isinstance(one, For) and loads_in((one.stop,)) for one in statements_in(self.formula.body))
+        return not any(loads_in((loop.stop,)) for loop in loops_in(self.formula.body))
 
 
 def sure_length(loop: For) -> int:

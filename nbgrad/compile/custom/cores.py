@@ -4,20 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbgrad.compile.custom.statements import (
-    TASKS,
-    around_runs,
-    filled,
-    has_barrier,
-    inside,
-    is_loop,
-    nest_of,
-    over,
-    with_copies,
-)
+from nbgrad.compile.custom.statements import TASKS, around_runs, filled, has_barrier, is_loop, over, with_copies
 from nbgrad.compile.ir.grid import allocated
 from nbgrad.compile.ir.kernel import Memory, Mode
-from nbgrad.compile.ir.loops import Allocate, Barrier, Body, For, If, Statement, with_inner
+from nbgrad.compile.ir.loops import Allocate, Barrier, Body, For, If, Statement, inside, nest_of, with_inner
 from nbgrad.compile.ir.node import ZERO, Axis, constant
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.rewrite import Substitution
@@ -81,8 +71,8 @@ def _between_barriers(threads: list[For], body: Body) -> Body:
 
     if not has_barrier(body):
         return inside(threads, body) if body else ()
-    declarations = tuple(one for one in body if isinstance(one, Allocate))
-    rest = tuple(one for one in body if not isinstance(one, Allocate))
+    declarations = tuple(statement for statement in body if isinstance(statement, Allocate))
+    rest = tuple(statement for statement in body if not isinstance(statement, Allocate))
     return declarations + around_runs(
-        rest, lambda one: has_barrier((one,)), lambda run: inside(threads, run), for_the_block
+        rest, lambda statement: has_barrier((statement,)), lambda run: inside(threads, run), for_the_block
     )

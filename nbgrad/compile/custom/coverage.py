@@ -7,10 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nbgrad.compile.custom.statements import arrays_read
 from nbgrad.compile.interpret.elementwise import evaluate
 from nbgrad.compile.ir.kernel import Array, Write, loads_in
-from nbgrad.compile.ir.loops import Body, For, If, Section, Store
+from nbgrad.compile.ir.loops import Body, For, If, Section, Store, arrays_read
 from nbgrad.compile.ir.node import Axis, Node, conjuncts
 from nbgrad.compile.ir.size import largest
 

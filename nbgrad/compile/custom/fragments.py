@@ -10,18 +10,11 @@ from collections.abc import Callable
 from itertools import count
 
 from nbgrad.compile.custom.blocks import thread_count
-from nbgrad.compile.custom.statements import (
-    arrays_written,
-    assign,
-    guarded,
-    over,
-    substituted,
-    with_arrays,
-)
-from nbgrad.compile.custom.tiles import FOLD, MAP, Parts
+from nbgrad.compile.custom.statements import assign, guarded, over, substituted
+from nbgrad.compile.custom.tiles import FOLD, MAP, TileReduction
 from nbgrad.compile.ir.dtype import FLOAT32
 from nbgrad.compile.ir.grid import allocated, padded
-from nbgrad.compile.ir.kernel import Array, Memory, Mode, loads_in
+from nbgrad.compile.ir.kernel import Array, Memory, Mode
 from nbgrad.compile.ir.loops import (
     Allocate,
     Body,
@@ -29,10 +22,15 @@ from nbgrad.compile.ir.loops import (
     Section,
     Statement,
     Store,
-    expressions_of,
+    arrays_read,
+    arrays_written,
+    loads_of,
+    loops_in,
     map_expressions,
     statements_in,
+    with_arrays,
     with_inner,
+    writes_in,
 )
 from nbgrad.compile.ir.matrix import WARP, Matrix
 from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, constant
@@ -49,7 +47,7 @@ _ROWS, _COLUMNS, _QUAD, _MOST_WARPS = 16, 8, 4, 4
 def tiles_on_threads(body: Body, target: Target) -> Body:
     gpu = target.gpu
     assert gpu
-    if not any(isinstance(one, Section) for one in statements_in(body)):
+    if not any(isinstance(statement, Section) for statement in statements_in(body)):
         return body
     tiles = [array for array in allocated(body) if array.memory is Memory.ACCUMULATOR]
     wanted = max((-(-largest(array.shape[0]) // _ROWS) for array in tiles), default=_MOST_WARPS)
@@ -103,7 +101,7 @@ class _Fragments:
             is_column = tile.shape[1] == 1
             return down.node, ZERO if is_column else across.node, half.node * 2 + (ZERO if is_column else pair.node)
 
-        used = {load.argument(Array) for load in _loads(body)} | arrays_written(body)
+        used = arrays_read(body) | arrays_written(body)
         body = with_arrays(body, {tile: self.fragment(tile) for tile in used if _is_registers(tile)}, place)
         body = substituted(body, {row: at_row, column: at_column})
         body = guarded((at_row < row.limit) & (at_column < column.limit), body)
@@ -121,7 +119,7 @@ class _Fragments:
 
     def through_memory(self, body: Body, is_own: Callable[[Node], bool]) -> tuple[Body, Body]:
         """Copies to shared memory of the tiles that `body` reads from other threads, and `body` reading those."""
-        foreign = [load for load in _loads(body) if _is_registers(load.argument(Array)) and not is_own(load)]
+        foreign = [load for load in loads_of(body) if _is_registers(load.argument(Array)) and not is_own(load)]
         tiles = dict.fromkeys(load.argument(Array) for load in foreign)
         copies = {tile: self.buffer(padded(tile), number) for tile, number in zip(tiles, count())}
         before: list[Statement] = []
@@ -138,12 +136,12 @@ class _Fragments:
     # The operations.
 
     def map(self, section: Section) -> Body:
-        outer, inner, *_ = (one for one in statements_in(section.body) if isinstance(one, For))
+        outer, inner, *_ = loops_in(section.body)
         row, column = outer.axis, inner.axis
         before, body = self.through_memory(inner.body, _at(row, column))
         if any(map(_is_registers, arrays_written(body))):
             return *before, self.on_threads(self.for_own(row, column, body))
-        if any(_is_registers(load.argument(Array)) for load in _loads(body)):
+        if any(map(_is_registers, arrays_read(body))):
             return *before, self.on_threads(self.for_own(row, column, self.once_a_quad(column, *body)))
         # From memory to memory, neighbouring threads take neighbouring elements.
         size = row.limit * column.limit
@@ -154,8 +152,8 @@ class _Fragments:
 
     def fold(self, section: Section) -> Body:
         """Each thread folds its own part of a row, and then the four parts meet in shared memory."""
-        (row, column), total, step = Parts.of(section)
-        start = next(one for one in statements_in(section.body) if isinstance(one, Store))
+        (row, column), total, step = TileReduction.of(section)
+        start = next(statement for statement in statements_in(section.body) if isinstance(statement, Store))
         before, own = self.through_memory((assign(total, step),), _at(row, column))
         if column.limit == 1:
             return *before, self.on_threads(self.for_own(row, column, (start, *own)))
@@ -176,8 +174,8 @@ class _Fragments:
         )
 
     def multiply(self, section: Section) -> Body:
-        (row, k, column), total, step = Parts.of(section)
-        left, right = (x.inputs[0] if x.op is Op.CAST else x for x in step.inputs[1].inputs)
+        (row, k, column), total, step = TileReduction.of(section)
+        left, right = _factors(step)
         matrix = self.instruction(total, left, right, (row.limit, column.limit, k.limit))
         # A result's layout is also that of a left operand of 16 bits, so such a product can feed the next.
         is_held = matrix is not None and matrix.dtype.bits == 16 and left.inputs == (row.node, k.node)
@@ -185,7 +183,7 @@ class _Fragments:
         before, body = self.through_memory((assign(total, step),), lambda x: x is total or (is_held and x is left))
         if matrix is None:
             return *before, self.on_threads(over(k, Mode.SERIAL, self.for_own(row, column, body)))
-        left, right = (x.inputs[0] if x.op is Op.CAST else x for x in Parts.of(Section("", body)).step.inputs[1].inputs)
+        left, right = _factors(writes_in(body)[-1].value)
 
         down = Axis("tile.down", -(-row.limit // (_ROWS * self.warps)))
         across, deep = Axis("tile.across", column.limit // _COLUMNS), Axis("tile.deep", k.limit // matrix.depth)
@@ -213,13 +211,16 @@ class _Fragments:
         """The matrix instruction that a product is a whole number of, if the target has one."""
         if total.dtype is not FLOAT32 or left.dtype is not right.dtype:
             return None
-        usable = (one for one in self.gpu.matrices if one.dtype is not FLOAT32 or self.gpu.rounds_to_tf32)
-        fitting = (one for one in usable if not any(size % part for size, part in zip(sizes, one[:3], strict=True)))
-        return next((one for one in fitting if one.dtype is left.dtype), None)
+        for matrix in self.gpu.matrices:
+            fits = not any(size % part for size, part in zip(sizes, matrix[:3], strict=True))
+            if fits and matrix.dtype is left.dtype and (matrix.dtype is not FLOAT32 or self.gpu.rounds_to_tf32):
+                return matrix
+        return None
 
 
-def _loads(body: Body) -> list[Node]:
-    return loads_in(tuple(node for one in statements_in(body) for node in expressions_of(one)))
+def _factors(step: Node) -> list[Node]:
+    """The a and b of total + a·b, before any widening."""
+    return [factor.inputs[0] if factor.op is Op.CAST else factor for factor in step.inputs[1].inputs]
 
 
 def _at(row: Axis, column: Axis) -> Callable[[Node], bool]:

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from itertools import groupby
 
-from nbgrad.compile.custom.statements import TASKS, around_runs, arrays_read, arrays_written, is_loop
+from nbgrad.compile.custom.statements import TASKS, is_loop
 from nbgrad.compile.ir.custom import Custom, KernelMistake
 from nbgrad.compile.ir.kernel import STATUS, Memory
-from nbgrad.compile.ir.loops import Allocate, Body, Procedure, Section
+from nbgrad.compile.ir.loops import Allocate, Body, Procedure, Section, arrays_read, arrays_written
 
 
 def cut_into_phases(custom: Custom) -> Procedure:
     """A local array that several phases use becomes workspace, which the launch provides."""
-    declared = [one.array for one in custom.body if isinstance(one, Allocate)]
-    rest = tuple(one for one in custom.body if not isinstance(one, Allocate))
-    parts = around_runs(rest, lambda one: is_loop(one, *TASKS), _section, lambda loop: _section((loop,)))
-    bodies = [part.body for part in parts if isinstance(part, Section)]
+    declared = [statement.array for statement in custom.body if isinstance(statement, Allocate)]
+    rest = tuple(statement for statement in custom.body if not isinstance(statement, Allocate))
+    bodies: list[Body] = []
+    for are_tasks, group in groupby(rest, lambda statement: is_loop(statement, *TASKS)):
+        run = tuple(group)
+        bodies += [(loop,) for loop in run] if are_tasks else [run]
     uses = [arrays_read(body) | arrays_written(body) for body in bodies]
     counts = Counter(array for used in uses for array in used)
     in_tasks = {array for body, used in zip(bodies, uses, strict=True) if is_loop(body[0], *TASKS) for array in used}
@@ -33,7 +36,3 @@ def cut_into_phases(custom: Custom) -> Procedure:
     ]
     arrays = (*custom.inputs, *custom.outputs, *workspace, STATUS)
     return replace(custom.procedure, arrays=arrays, phases=tuple(phases) or (Section("nothing", ()),))
-
-
-def _section(body: Body) -> Body:
-    return (Section("", body),)

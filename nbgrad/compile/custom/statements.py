@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
 from nbgrad.compile.ir.kernel import Array, Mode, Write, loads_in
-from nbgrad.compile.ir.loops import (
-    Allocate,
-    Barrier,
-    Body,
-    For,
-    If,
-    Statement,
-    Store,
-    expressions_of,
-    map_expressions,
-    statements_in,
-    with_inner,
-)
+from nbgrad.compile.ir.loops import Barrier, Body, For, If, Statement, Store, loops_in, map_expressions, statements_in
+from nbgrad.compile.ir.loops import arrays_read as arrays_read
+from nbgrad.compile.ir.loops import arrays_written as arrays_written
+from nbgrad.compile.ir.loops import with_arrays as with_arrays
 from nbgrad.compile.ir.node import FALSE, TRUE, ZERO, Axis, Node, constant
-from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.rewrite import Rewriter, Rules, Substitution
+from nbgrad.compile.ir.rewrite import Rewriter, Substitution
 from nbgrad.compile.ir.size import largest
 from nbgrad.compile.rules.algebra import simplify
 
@@ -49,74 +38,20 @@ def substituted(body: Body, positions: dict[Axis, Node]) -> Body:
     return map_expressions(body, Substitution(positions, simplify))
 
 
-def nest_of(body: Body, modes: Collection[Mode]) -> tuple[list[For], Body]:
-    """The loops of these modes that a body consists of, one directly inside another, and what is inside them."""
-    loops: list[For] = []
-    while len(body) == 1 and isinstance(loop := body[0], For) and loop.mode in modes:
-        loops.append(loop)
-        body = loop.body
-    return loops, body
-
-
-def inside(loops: Sequence[For], body: Body) -> Body:
-    for loop in reversed(loops):
-        body = (replace(loop, body=body),)
-    return body
-
-
 def is_loop(statement: Statement, *modes: Mode) -> bool:
     return isinstance(statement, For) and statement.mode in modes
 
 
 def has_loop(body: Body, *modes: Mode) -> bool:
-    return any(is_loop(one, *modes) for one in statements_in(body))
+    return any(loop.mode in modes for loop in loops_in(body))
 
 
 def has_barrier(body: Body) -> bool:
-    return any(isinstance(one, Barrier) for one in statements_in(body))
+    return any(isinstance(statement, Barrier) for statement in statements_in(body))
 
 
 def arrays_in(expressions: Iterable[Node]) -> set[Array]:
     return {load.argument(Array) for load in loads_in(tuple(expressions))}
-
-
-def arrays_read(body: Body) -> set[Array]:
-    return arrays_in(node for one in statements_in(body) for node in expressions_of(one))
-
-
-def arrays_written(body: Body) -> set[Array]:
-    return {write.array for one in statements_in(body) if isinstance(one, Store) for write in one.writes}
-
-
-def with_arrays(body: Body, moved: dict[Array, Array], place: Callable[[Array, Index], Index] | None = None) -> Body:
-    """Statements that use other arrays. `place` gives an element's new index from its old array and index."""
-
-    def element(array: Array, index: Index) -> Index:
-        rank = len(array.shape)  # a load's mask comes after its index
-        return (*place(array, index[:rank]), *index[rank:]) if place else index
-
-    def move_load(load: Node) -> Node | None:
-        array = load.argument(Array)
-        return moved[array].load(*element(array, load.inputs)) if array in moved else None
-
-    def move_write(write: Write) -> Write:
-        if write.array not in moved:
-            return write
-        return write._replace(array=moved[write.array], position=element(write.array, write.position))
-
-    def move_targets(body: Body) -> Body:
-        result: list[Statement] = []
-        for statement in body:
-            if isinstance(statement, Allocate):
-                statement = Allocate(moved.get(statement.array, statement.array))
-            elif isinstance(statement, Store):
-                statement = Store(tuple(map(move_write, statement.writes)))
-            result.append(with_inner(statement, move_targets))
-        return tuple(result)
-
-    rules = Rules(once=True)
-    rules.rule(Op.LOAD)(move_load)
-    return move_targets(map_expressions(body, Rewriter(rules, quiet=True))) if moved else body
 
 
 def with_copies(body: Body, arrays: Iterable[Array], axes: Sequence[Axis]) -> Body:

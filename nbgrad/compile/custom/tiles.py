@@ -12,17 +12,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from nbgrad.compile.custom.statements import assign, over, substituted, with_arrays
+from nbgrad.compile.custom.statements import assign, over, substituted
 from nbgrad.compile.ir.grid import allocated
 from nbgrad.compile.ir.kernel import Array, Memory, Mode
-from nbgrad.compile.ir.loops import Allocate, Body, For, Section, Statement, Store, statements_in, with_inner
+from nbgrad.compile.ir.loops import Allocate, Body, For, Section, loops_in, replace_statements, with_arrays, writes_in
 from nbgrad.compile.ir.node import Axis, Node
 from nbgrad.compile.target import Target
 
 MAP, FOLD, MMA = "map", "fold", "mma"
 
 
-class Parts(NamedTuple):
+class TileReduction(NamedTuple):
     """A FOLD's or an MMA's loops, from the outermost, and its last statement, `total = step`."""
 
     axes: list[Axis]
@@ -30,33 +30,25 @@ class Parts(NamedTuple):
     step: Node
 
     @staticmethod
-    def of(section: Section) -> Parts:
-        statements = list(statements_in(section.body))
-        last = statements[-1]
-        assert isinstance(last, Store)
-        (write,) = last.writes
-        return Parts([one.axis for one in statements if isinstance(one, For)], write.value.inputs[0], write.value)
+    def of(section: Section) -> TileReduction:
+        step = writes_in(section.body)[-1].value
+        return TileReduction([loop.axis for loop in loops_in(section.body)], step.inputs[0], step)
 
 
 def tiles_on_cores(body: Body, target: Target) -> Body:
     """A register tile is an ordinary local array, and the loops are good as they stand, except an MMA's."""
     tiles = [array for array in allocated(body) if array.memory is Memory.ACCUMULATOR]
-    return _opened(with_arrays(body, {array: array._replace(memory=Memory.SCRATCH) for array in tiles}), target)
+    body = with_arrays(body, {array: array._replace(memory=Memory.SCRATCH) for array in tiles})
+
+    def as_loops(section: Section) -> Body:
+        return _multiply(TileReduction.of(section), target) if section.title == MMA else section.body
+
+    return replace_statements(body, Section, as_loops)
 
 
-def _opened(body: Body, target: Target) -> Body:
-    result: list[Statement] = []
-    for statement in body:
-        if isinstance(statement, Section):
-            result += _multiply(Parts.of(statement), target) if statement.title == MMA else statement.body
-        else:
-            result.append(with_inner(statement, lambda inner: _opened(inner, target)))
-    return tuple(result)
-
-
-def _multiply(parts: Parts, target: Target) -> Body:
+def _multiply(product: TileReduction, target: Target) -> Body:
     """Copy the right operand so that its rows are vectors, then sum a piece of the result at a time in registers."""
-    (row, k, column), total, step = parts
+    (row, k, column), total, step = product
     left, right = step.inputs[1].inputs
     panel = Array(f"{k.name}.panel", total.dtype, (k.limit, column.limit), Memory.SCRATCH)
     packed = panel.load(k.node, column.node)

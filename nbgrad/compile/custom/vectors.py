@@ -4,18 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbgrad.compile.custom.statements import (
-    around_runs,
-    guarded,
-    has_loop,
-    over,
-    substituted,
-    with_copies,
-)
+from nbgrad.compile.custom.statements import around_runs, guarded, over, substituted, with_copies
 from nbgrad.compile.ir.grid import allocated
 from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import Mode
-from nbgrad.compile.ir.loops import Allocate, Body, For, If, Statement, Store, statements_in, with_inner
+from nbgrad.compile.ir.loops import Body, For, If, Statement, Store, loops_in, replace_statements, with_inner
 from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, all_of, constant
 from nbgrad.compile.target import Target
 
@@ -26,22 +19,20 @@ _MOST_UNROLLED = 16
 
 
 def fit_vectors(body: Body, target: Target) -> Body:
-    result: list[Statement] = []
-    for statement in body:
-        if isinstance(statement, For) and statement.mode is Mode.VECTOR and _can_be_a_vector(statement):
-            result += _in_pieces(statement, target)
-        else:
-            if isinstance(statement, For) and statement.mode is Mode.VECTOR:
-                statement = replace(statement, mode=Mode.SERIAL)
-            result.append(with_inner(statement, lambda inner: fit_vectors(inner, target)))
-    return tuple(result)
+    def fitted(loop: For) -> Body | None:
+        if loop.mode is not Mode.VECTOR:
+            return None
+        if _can_be_a_vector(loop):
+            return _in_pieces(loop, target)
+        return (replace(loop, mode=Mode.SERIAL, body=fit_vectors(loop.body, target)),)
+
+    return replace_statements(body, For, fitted)
 
 
 def _can_be_a_vector(loop: For) -> bool:
     """Lanes go in step, so the loops inside must be equally long for all of them."""
     body = with_copies(loop.body, allocated(loop.body), [loop.axis])
-    parts_ways = any(isinstance(one, For) and loop.axis in one.stop.axes for one in statements_in(body))
-    return not parts_ways and not has_loop(body, Mode.VECTOR)
+    return not any(inner.mode is Mode.VECTOR or loop.axis in inner.stop.axes for inner in loops_in(body))
 
 
 def _in_pieces(loop: For, target: Target) -> Body:
@@ -63,8 +54,7 @@ def _in_pieces(loop: For, target: Target) -> Body:
 
 def _innermost(lane: Axis, body: Body) -> Body:
     """for lane: for k: a  →  for k: for lane: a"""
-    own = allocated(body)
-    return _sunk(lane, with_copies(body, own, [lane]), TRUE)
+    return _sunk(lane, with_copies(body, allocated(body), [lane]), TRUE)
 
 
 def _sunk(lane: Axis, body: Body, mask: Node) -> Body:
@@ -74,13 +64,9 @@ def _sunk(lane: Axis, body: Body, mask: Node) -> Body:
         if isinstance(statement, If):
             chosen = _sunk(lane, statement.body, all_of([mask, statement.condition]))
             return chosen + _sunk(lane, statement.otherwise, all_of([mask, ~statement.condition]))
-        return (
-            statement if isinstance(statement, Allocate) else with_inner(statement, lambda x: _sunk(lane, x, mask)),
-        )
+        return (with_inner(statement, lambda inner: _sunk(lane, inner, mask)),)
 
-    return around_runs(
-        body,
-        lambda one: not isinstance(one, Store),
-        lambda run: (over(lane, Mode.VECTOR, *guarded(mask, run)),),
-        around_lanes,
-    )
+    def over_lanes(stores: Body) -> Body:
+        return (over(lane, Mode.VECTOR, *guarded(mask, stores)),)
+
+    return around_runs(body, lambda statement: not isinstance(statement, Store), over_lanes, around_lanes)

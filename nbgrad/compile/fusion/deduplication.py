@@ -19,7 +19,7 @@ from functools import cache
 from itertools import count
 from typing import Any
 
-from nbgrad.compile.fusion.formulas import Piece
+from nbgrad.compile.fusion.formulas import Subgraph
 from nbgrad.compile.ir.dtype import INDEX, Number
 from nbgrad.compile.ir.graph import Strided
 from nbgrad.compile.ir.linear import linear_form
@@ -33,31 +33,31 @@ MOST_VARIANTS = 4
 
 #: For each of a shared kernel's own variables, a number or one of the graph's variables.
 Literals = dict[Node, Number | Node]
-#: What one number is in each piece of a family.
+#: What one number is in each subgraph of a family.
 Column = tuple[Any, ...]
 
 
-def share_kernels(pieces: Sequence[Piece], taken: Collection[str]) -> dict[Piece, tuple[Piece, Literals]]:
-    """For each piece that is one of many alike, the piece that serves them all, and its own values for its variables.
+def share_kernels(subgraphs: Sequence[Subgraph], taken: Collection[str]) -> dict[Subgraph, tuple[Subgraph, Literals]]:
+    """For each subgraph that is one of many alike: the subgraph that serves them all, and its own literals.
 
-    `taken` are the names of the graph's variables.
+    `taken` are the names of the graph's variables, which the new variables must avoid.
     """
-    families: dict[Hashable, list[tuple[Piece, list[Any]]]] = {}
-    for piece in dict.fromkeys(pieces):
-        outline, numbers = _outline(piece)
-        families.setdefault(outline, []).append((piece, numbers))
+    families: dict[Hashable, list[tuple[Subgraph, list[Any]]]] = {}
+    for subgraph in dict.fromkeys(subgraphs):
+        outline, numbers = _outline(subgraph)
+        families.setdefault(outline, []).append((subgraph, numbers))
     shared = {}
     for family in families.values():
         if len(family) > MOST_VARIANTS:
             columns = list(zip(*[numbers for _, numbers in family], strict=True))
             general, variables = _generalised(family[0][0], columns, taken)
-            for number, (piece, _) in enumerate(family):
-                shared[piece] = general, {variable: values[number] for variable, values in variables.items()}
+            for number, (subgraph, _) in enumerate(family):
+                shared[subgraph] = general, {variable: values[number] for variable, values in variables.items()}
     return shared
 
 
-def _nodes_of(piece: Piece) -> list[Node]:
-    return walk(node for results in piece.stages for _, node in results)
+def _nodes_of(subgraph: Subgraph) -> list[Node]:
+    return walk(node for results in subgraph.stages for _, node in results)
 
 
 def _numbers_in(node: Node) -> tuple[Hashable, list[Any]]:
@@ -84,20 +84,22 @@ def _base_and_offset(start: Size) -> tuple[Size, int | Node]:
     return start - offset, offset
 
 
-def _outline(piece: Piece) -> tuple[Hashable, list[Any]]:
-    """A piece without its numbers, and those numbers."""
-    positions = {node: position for position, node in enumerate(_nodes_of(piece))}
+def _outline(subgraph: Subgraph) -> tuple[Hashable, list[Any]]:
+    """A subgraph without its numbers, and those numbers."""
+    positions = {node: position for position, node in enumerate(_nodes_of(subgraph))}
     rows, numbers = [], []
     for node in positions:
         fixed, own = _numbers_in(node)
         numbers += own
         rows.append((node.op, node.dtype, node.shape, fixed, *map(positions.__getitem__, node.inputs)))
-    stages = tuple(tuple((array, positions[node]) for array, node in results) for results in piece.stages)
-    return (piece.name, piece.inputs, piece.updates, stages, tuple(rows)), numbers
+    stages = tuple(tuple((array, positions[node]) for array, node in results) for results in subgraph.stages)
+    return (subgraph.name, subgraph.inputs, subgraph.updates, stages, tuple(rows)), numbers
 
 
-def _generalised(piece: Piece, columns: list[Column], taken: Collection[str]) -> tuple[Piece, dict[Node, Column]]:
-    """A piece with a variable for each number that varies, and each variable's values."""
+def _generalised(
+    subgraph: Subgraph, columns: list[Column], taken: Collection[str]
+) -> tuple[Subgraph, dict[Node, Column]]:
+    """A subgraph with a variable for each number that varies, and each variable's values."""
     names = (name for number in count() if (name := f"p{number}") not in taken)
     remaining = iter(columns)
     variables: dict[Node, Column] = {}
@@ -113,7 +115,7 @@ def _generalised(piece: Piece, columns: list[Column], taken: Collection[str]) ->
         return Symbolic(variable) * unit
 
     rebuilt: dict[Node, Node] = {}
-    for node in _nodes_of(piece):
+    for node in _nodes_of(subgraph):
         own = [next(remaining) for _ in _numbers_in(node)[1]]
         inputs = tuple(map(rebuilt.__getitem__, node.inputs))
         if node.op in (Op.SLICE, Op.UPDATE):
@@ -126,5 +128,5 @@ def _generalised(piece: Piece, columns: list[Column], taken: Collection[str]) ->
         else:
             rebuilt[node] = Node(node.op, node.dtype, inputs, node.arg, node.shape)
         carry_origins(node, rebuilt[node])
-    stages = tuple(tuple((array, rebuilt[node]) for array, node in results) for results in piece.stages)
-    return replace(piece, stages=stages), variables
+    stages = tuple(tuple((array, rebuilt[node]) for array, node in results) for results in subgraph.stages)
+    return replace(subgraph, stages=stages), variables

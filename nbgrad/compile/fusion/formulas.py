@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 
 from nbgrad.compile.fusion.kernels import FusionGroup
 from nbgrad.compile.fusion.stages import WRITES, Root, writes_parts
 from nbgrad.compile.ir.combiner import Combiner
-from nbgrad.compile.ir.graph import Reduction, Strided, stored_form
+from nbgrad.compile.ir.graph import Reduction, Strided, places_of_parts, stored_form
 from nbgrad.compile.ir.kernel import STATUS, Array, Fold, Kernel, Loop, Memory, Stage, Write
 from nbgrad.compile.ir.linear import linear_form
 from nbgrad.compile.ir.log import carry_origins, current_log
 from nbgrad.compile.ir.node import Axis, Folding, Node, Role, walk
 from nbgrad.compile.ir.op import ELEMENTWISE, MOVEMENT, Op
 from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter
-from nbgrad.compile.ir.size import Size, largest
-from nbgrad.compile.opts.axes import replace_axes
+from nbgrad.compile.opts.axes import rename_axes, replace_axes, unused_name, with_qualified_axes
 from nbgrad.compile.rules.checks import status_after
 from nbgrad.compile.rules.elements import chosen_index, element, elements, name_axes, strided_index
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A group cut loose from its graph, with arrays for its sources. Layers that are alike give equal pieces."""
+class Subgraph:
+    """A group cut loose from its graph, with arrays for its sources. Layers that are alike give equal subgraphs."""
 
     name: str
     inputs: tuple[Array, ...]
@@ -33,10 +32,10 @@ class Piece:
     updates: bool
 
 
-def cut(group: FusionGroup, known: dict[Hashable, Piece]) -> tuple[Piece, list[Node], Node | None]:
-    """A group as a piece, the graph nodes that are its inputs, and the one that its first output starts as.
+def cut(group: FusionGroup, known: dict[Hashable, Subgraph]) -> tuple[Subgraph, list[Node], Node | None]:
+    """A group as a subgraph, the graph nodes that are its inputs, and the one that its first output starts as.
 
-    `known` has the pieces that were cut before, by their structure, since most layers of a network are alike.
+    `known` has the subgraphs that were cut before, by their structure, since most layers of a network are alike.
     """
     outside = set(group.sources)
     order = walk([root.node for root in group.roots], stop=outside.__contains__)
@@ -52,11 +51,11 @@ def cut(group: FusionGroup, known: dict[Hashable, Piece]) -> tuple[Piece, list[N
     ]
     key = tuple(rows), *[(numbers[root.node], _title(root)) for root in group.roots], len(group.stored)
     if key not in known or current_log():
-        known[key] = _piece(group, _as_read(group, order, outside), base is not None)
+        known[key] = _subgraph(group, _as_read(group, order, outside), base is not None)
     return known[key], sources, base
 
 
-def _piece(group: FusionGroup, sources: dict[Node, Node], updates: bool) -> Piece:
+def _subgraph(group: FusionGroup, sources: dict[Node, Node], updates: bool) -> Subgraph:
     inputs = [
         Array(name, node.dtype, view.shape, Memory.INPUT)
         for name, (node, view) in zip(_letters(), sources.items(), strict=False)
@@ -75,7 +74,7 @@ def _piece(group: FusionGroup, sources: dict[Node, Node], updates: bool) -> Piec
         nodes = [root.node for root in group.stored]
         stages.append(tuple((Array(_fresh("out", taken), x.dtype, x.shape, Memory.OUTPUT), detach(x)) for x in nodes))
     name = "_".join(list(dict.fromkeys(_title(root) for root in group.scratch + group.stored))[-4:]) or "check"
-    return Piece(name, tuple(inputs), tuple(stages), updates)
+    return Subgraph(name, tuple(inputs), tuple(stages), updates)
 
 
 def _input(array: Array) -> Node:
@@ -86,8 +85,9 @@ def _as_read(group: FusionGroup, order: list[Node], sources: set[Node]) -> dict[
     """Each source, with the shape to see it in: a reshape's, if it is only ever read through that one."""
     readers: dict[Node, set[Node]] = {node: set() for node in order if node in sources}
     for node in order:
-        for operand in node.inputs if node not in sources else ():
-            readers.get(operand, set()).add(node)
+        if node not in sources:
+            for operand in node.inputs:
+                readers.get(operand, set()).add(node)
     views = {node: next(iter(found)) for node, found in readers.items() if len(found) == 1}
     scratch = {root.node for root in group.roots}
     return {
@@ -102,12 +102,11 @@ def _regroups(node: Node) -> bool:
 
 
 def _stored_base(group: FusionGroup, sources: set[Node]) -> Node | None:
-    node = group.stored[0].node if group.stored else None
-    return (
-        stored_form(node.inputs[0])
-        if node is not None and node.op in WRITES and stored_form(node.inputs[0]) in sources
-        else None
-    )
+    """The source that the first output starts as, if that output is a partial write."""
+    if not group.stored or group.stored[0].node.op not in WRITES:
+        return None
+    base = stored_form(group.stored[0].node.inputs[0])
+    return base if base in sources else None
 
 
 def _letters() -> Iterator[str]:
@@ -116,7 +115,7 @@ def _letters() -> Iterator[str]:
 
 
 def _fresh(name: str, taken: set[str]) -> str:
-    name = next(numbered for n in count(1) if (numbered := name + (str(n) if n > 1 else "")) not in taken)
+    name = unused_name(name, taken)
     taken.add(name)
     return name
 
@@ -124,13 +123,8 @@ def _fresh(name: str, taken: set[str]) -> str:
 def _title(root: Root) -> str:
     """A word for what a stage does."""
     if root.reduce is not None:
-        return (
-            "dot"
-            if root.contracts
-            else {"maximum": "peak", "minimum": "least", "sum": "total"}.get(
-                name := root.reduce.argument(Reduction).combiner.name, name
-            )
-        )
+        name = root.reduce.argument(Reduction).combiner.name
+        return "dot" if root.contracts else {"maximum": "peak", "minimum": "least", "sum": "total"}.get(name, name)
     if root.node.op not in ELEMENTWISE and root.node.op not in MOVEMENT and root.node.inputs:
         return root.node.op.name.lower()
     ops = {member.op for member in root.members}
@@ -140,18 +134,18 @@ def _title(root: Root) -> str:
     return "mapped" if ops & ELEMENTWISE else "copy" if root.sources else "fill"
 
 
-def write_formulas(piece: Piece) -> Kernel:
+def write_formulas(subgraph: Subgraph) -> Kernel:
     push = Rewriter(elements)
     stages: list[Stage] = []
     checks = count()
-    for results in piece.stages:
+    for results in subgraph.stages:
         array, node = results[0]
         if array is STATUS:
             number = next(checks)
             value = status_after(STATUS.load(), element(node.inputs[0], ()), number)
             drafts = [Stage(f"check{number + 1 if number else ''}", (), (Write(STATUS, (), value),))]
         elif node.op in WRITES:
-            drafts = [] if piece.updates else [replace(_plain(((array, node.inputs[0]),)), name="start")]
+            drafts = [] if subgraph.updates else [replace(_plain(((array, node.inputs[0]),)), name="start")]
             drafts.append(_update(array, node) if node.op is Op.UPDATE else _scatter(array, node))
         elif writes_parts(node):
             drafts = list(_parts(array, node))
@@ -160,20 +154,19 @@ def write_formulas(piece: Piece) -> Kernel:
         carry_origins(node, drafts[-1].writes[0].value)
         stages += [_with_fold(draft.map(push)) for draft in drafts]
     stages = [_free_parallel_axes(_undo_reshapes(stage)) for stage in stages]
-    stages[:-1] = map(_with_own_names, stages[:-1])
-    outputs = tuple(array for array, _ in piece.stages[-1] if array is not STATUS)
-    return Kernel(piece.name, piece.inputs, outputs, tuple(stages), piece.updates)
+    stages[:-1] = map(with_qualified_axes, stages[:-1])
+    outputs = tuple(array for array, _ in subgraph.stages[-1] if array is not STATUS)
+    return Kernel(subgraph.name, subgraph.inputs, outputs, tuple(stages), subgraph.updates)
 
 
-def _loops(axes: list[Axis] | tuple[Axis, ...]) -> tuple[Loop, ...]:
+def _loops(axes: Iterable[Axis]) -> tuple[Loop, ...]:
     return tuple(map(Loop, axes))
 
 
 def _plain(results: tuple[tuple[Array, Node], ...]) -> Stage:
     axes, index = name_axes(results[0][1].shape, Role.PARALLEL)
-    return Stage(
-        results[0][0].name, _loops(axes), tuple(Write(array, index, element(node, index)) for array, node in results)
-    )
+    writes = tuple(Write(array, index, element(node, index)) for array, node in results)
+    return Stage(writes[0].array.name, _loops(axes), writes)
 
 
 def _update(array: Array, node: Node) -> Stage:
@@ -183,13 +176,9 @@ def _update(array: Array, node: Node) -> Stage:
 
 
 def _parts(array: Array, node: Node) -> Iterator[Stage]:
-    axis, rank = node.argument(int), len(node.shape)
-    start: Size = 0
-    for number, part in enumerate(node.inputs):
-        strided = Strided(tuple(start if which == axis else 0 for which in range(rank)), (1,) * rank)
+    for number, (part, strided) in enumerate(places_of_parts(node)):
         stage = _update(array, Node(Op.UPDATE, node.dtype, (node, part), strided, node.shape))
         yield replace(stage, name=f"{array.name}_part{number}")
-        start = start + part.shape[axis]
 
 
 def _scatter(array: Array, node: Node) -> Stage:
@@ -232,38 +221,24 @@ def _free_parallel_axes(stage: Stage) -> Stage:
         return stage  # a scan
     for axis in stage.axes_that_are(Role.ORDERED):
         if axis.node in write.position:
-            free = axis._replace(role=Role.PARALLEL)
-            stage = replace_axes(stage, {axis: free.node}, {axis: (Loop(free),)})
+            stage = rename_axes(stage, {axis: axis._replace(role=Role.PARALLEL)})
     return stage
 
 
 def _undo_reshapes(stage: Stage) -> Stage:
     """Where an address still holds i // n or i % n, loop over those two in place of i, so that it is linear."""
-    for load in stage.loads if stage.writes[0].array.memory is not Memory.SCRATCH or stage.fold else ():
+    if stage.writes[0].array.memory is Memory.SCRATCH and not stage.fold:
+        return stage
+    for load in stage.loads:
         for term in linear_form(load.argument(Array).address(load.inputs)).terms:
             while term.op is Op.MOD and term.inputs[0].op is Op.FLOOR_DIV:
                 term = term.inputs[0]
-            if (
-                term.op not in (Op.FLOOR_DIV, Op.MOD)
-                or term.inputs[0].op is not Op.RANGE
-                or not term.inputs[1].is_constant
-            ):
+            if term.op not in (Op.FLOOR_DIV, Op.MOD) or term.inputs[0].op is not Op.RANGE:
                 continue
-            axis, size = term.inputs[0].argument(Axis), term.inputs[1].value
-            if isinstance(axis.extent, int) and 1 < size < largest(axis.extent) and axis.extent % size == 0:
-                outer, inner = (
-                    Axis(axis.name + "x", axis.extent // size, axis.role),
-                    Axis(axis.name + "y", size, axis.role),
-                )
-                return _undo_reshapes(
-                    replace_axes(stage, {axis: outer.node * size + inner.node}, {axis: _loops([outer, inner])})
-                )
+            axis, size = term.inputs[0].argument(Axis), term.inputs[1].value if term.inputs[1].is_constant else 0
+            if isinstance(axis.extent, int) and 1 < size < axis.extent and axis.extent % size == 0:
+                outer = Axis(axis.name + "x", axis.extent // size, axis.role)
+                inner = Axis(axis.name + "y", size, axis.role)
+                position = outer.node * size + inner.node
+                return _undo_reshapes(replace_axes(stage, {axis: position}, {axis: _loops([outer, inner])}))
     return stage
-
-
-def _with_own_names(stage: Stage) -> Stage:
-    """Only the last stage's axes go by their bare names. Another's `i` is `peak.i`."""
-    named = {axis: axis._replace(name=f"{stage.name}.{axis.name}") for axis in stage.axes}
-    return replace_axes(
-        stage, {old: new.node for old, new in named.items()}, {old: (Loop(new),) for old, new in named.items()}
-    )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nbgrad.compile.fusion import costs
-from nbgrad.compile.fusion.stages import Reason, Root, Use
+from nbgrad.compile.fusion.stages import Reason, Root, StageUse
 from nbgrad.compile.ir.graph import narrow_form
 from nbgrad.compile.ir.node import Node, walk
 from nbgrad.compile.ir.op import Op
@@ -69,12 +69,12 @@ def _reason_to_store(root: Root, readers: list[FusionGroup], is_insisted: bool, 
         return Reason(
             f"{{it}} is stored: {len(readers)} kernels read it, and each would have to compute it again.", node
         )
-    for use, reads in () if is_insisted else _uses_of(root):
-        if root.reduce is not None and use.root.contracts and reads >= 2 and use.is_in_reduction:
-            work = f"each costs a {costs.terms_of(root.reduce)}-term reduction to recompute"
-            return Reason(
-                f"{{it}} is stored: {{reader}} reads each element {reads:.0f} times, and {work}.", node, use.root.reduce
-            )
+    if root.reduce is not None and not is_insisted:
+        for use, reads in _uses_of(root):
+            if use.root.contracts and reads >= 2 and use.is_in_reduction:
+                work = f"each costs a {costs.terms_of(root.reduce)}-term reduction to recompute"
+                sentence = f"{{it}} is stored: {{reader}} reads each element {reads:.0f} times, and {work}."
+                return Reason(sentence, node, use.root.reduce)
     (group,) = readers
     if root.contracts and not is_insisted and sum(other.contracts for other in group.roots) >= 2:
         return Reason("{it} is stored: the kernel of {reader} already holds two matrix products.", node, first.node)
@@ -85,7 +85,7 @@ def _reason_to_store(root: Root, readers: list[FusionGroup], is_insisted: bool, 
     return None
 
 
-def _uses_of(root: Root) -> Iterator[tuple[Use, float]]:
+def _uses_of(root: Root) -> Iterator[tuple[StageUse, float]]:
     """Each with its reads. Whoever reads a widened copy of a value counts as reading the value."""
     for use, reads in root.uses.items():
         yield from use.root.uses.items() if narrow_form(use.root.node) is root.node else [(use, reads)]
@@ -115,7 +115,7 @@ def _can_share_loops(root: Root, group: FusionGroup, most_arguments: int) -> boo
     host = group.stored[0]
     return (
         root.reduce is None
-        and all(one.is_plain and not one.is_check for one in (root, host))
+        and all(stage.is_plain and not stage.is_check for stage in (root, host))
         and root.node.shape == host.node.shape
         and all(root.sources.get(other.node, True) for other in group.stored)
         and len(group.stored) < costs.MOST_STAGES

@@ -39,7 +39,7 @@ class Root:
 
     node: Node
     reason: Reason | None  # set if it must be stored
-    uses: dict[Use, float] = field(default_factory=dict)  # each with how many times it reads an element
+    uses: dict[StageUse, float] = field(default_factory=dict)  # each with how many times it reads an element
     members: list[Node] = field(default_factory=list)
     reduce: Node | None = None
     sources: dict[Node, bool] = field(default_factory=dict)  # stages and inputs read; true if element for element
@@ -60,7 +60,7 @@ class Root:
         return self.reduce is not None and type(self.reduce.arg) is Contraction
 
 
-class Use(NamedTuple):
+class StageUse(NamedTuple):
     """One way that a stage reads a node. Equal uses ask for the same element, so they share the work."""
 
     root: Root
@@ -93,7 +93,7 @@ def find_stages(outputs: Sequence[Node], faults: Sequence[Node], fuse: bool, mos
     estimates, unpacked = _estimate(order, asked), unpacked_values(order, asked) if has_bytes else set()
     # To the user, the inside of a contraction is no operation of its own, even when fusion is off.
     products = {node.inputs[0] for node in order if type(node.arg) is Contraction}
-    uses: dict[Node, dict[Use, float]] = {node: {} for node in order}
+    uses: dict[Node, dict[StageUse, float]] = {node: {} for node in order}
     paths: dict[tuple[int, Node, int], int] = {}
     staged: set[Node] = set()
     roots: list[Root] = []
@@ -117,7 +117,7 @@ def find_stages(outputs: Sequence[Node], faults: Sequence[Node], fuse: bool, mos
             roots.append(Root(node, reason, mine))
             if node.op is Op.CUSTOM:  # nothing is fused into it
                 continue
-            mine = {Use(roots[-1]): 1.0}
+            mine = {StageUse(roots[-1]): 1.0}
             if node.op in WRITES:
                 staged.update(_operands_that_read_the_base(node))
             # If this has to be stored, it should be in fewer bytes, and in a dtype that a tensor core takes.
@@ -135,7 +135,7 @@ def find_stages(outputs: Sequence[Node], faults: Sequence[Node], fuse: bool, mos
             rest = was_regular and is_regular, was_in_reduction or is_reduce, reshapes + divides
             for number, operand in enumerate(node.inputs):
                 onward = path if node.op in ELEMENTWISE else paths.setdefault((path, node, number), len(paths) + 1)
-                uses[operand][Use(root, onward, *rest)] = reads * _reads_of_operand(node, number)
+                uses[operand][StageUse(root, onward, *rest)] = reads * _reads_of_operand(node, number)
     return roots[::-1]
 
 
@@ -143,7 +143,7 @@ def _possible_arguments(node: Node) -> list[Node]:
     return [operand for operand in node.inputs if operand.op not in _WITHOUT_ARGUMENT]
 
 
-def _has_no_room(use: Use, node: Node, most_arguments: int) -> bool:
+def _has_no_room(use: StageUse, node: Node, most_arguments: int) -> bool:
     """Whether fusing a node would give its reader too many arguments, or too tangled an index."""
     if use.reshapes >= costs.MOST_RESHAPES and _divides(node):
         return True
@@ -210,7 +210,7 @@ def _estimate(order: list[Node], asked: dict[Node, str]) -> dict[Node, _Estimate
     return estimates
 
 
-def _is_worth_a_stage(node: Node, uses: dict[Use, float], estimate: _Estimate, is_unpacked: bool) -> bool:
+def _is_worth_a_stage(node: Node, uses: dict[StageUse, float], estimate: _Estimate, is_unpacked: bool) -> bool:
     reads = sum(uses.values())
     if node.op in _LEAVES or node.op is Op.EXPAND or node.dtype is INDEX:
         return False

@@ -31,10 +31,10 @@ def unpacked_values(order: Sequence[Node], stored: Collection[Node]) -> set[Node
             continue
         elif node.op not in _STEPS and node.op not in (Op.CONSTANT, Op.IOTA):
             continue
-        if (
-            all(x in costs for x in operands)
-            and (cost := COSTS[node.op] + sum(costs[x] for x in operands)) <= _MOST_COST
-        ):
+        if all(x in costs for x in operands):
+            cost = COSTS[node.op] + sum(costs[x] for x in operands)
+            if cost > _MOST_COST:
+                continue
             costs[node] = cost
             if not of_bytes.isdisjoint(operands):
                 of_bytes.add(node)

@@ -13,10 +13,11 @@ from nbgrad.compile.ir.dtype import BOOL, FP8E4M3, INT32, INT64, UINT32, UINT64,
 from nbgrad.compile.ir.node import Node, Scalar, walk
 from nbgrad.compile.ir.op import TRANSCENDENTAL, Op
 
-Array = NDArray[Any]
+NumpyArray = NDArray[Any]
+Array = NumpyArray  # for use outside the compiler only: inside it, `Array` is that of `ir.kernel`
 
 
-def convert(values: Array, dtype: DType) -> Array:
+def convert(values: NumpyArray, dtype: DType) -> NumpyArray:
     """A cast. A float that is too large for an integer type saturates at 32 or 64 bits and then wraps; NaN is 0."""
     if values.dtype.kind not in "biu":
         values = values if values.dtype.kind == "f" and values.itemsize >= 4 else values.astype(np.float32)
@@ -32,25 +33,25 @@ def convert(values: Array, dtype: DType) -> Array:
     return np.asarray(values).astype(dtype.numpy)
 
 
-def _truncating_division(a: Array, b: Array) -> Array:
+def _truncating_division(a: NumpyArray, b: NumpyArray) -> NumpyArray:
     return np.asarray(np.floor_divide(a - np.fmod(a, b), b))
 
 
-def _remainder(a: Array, b: Array) -> Array:
+def _remainder(a: NumpyArray, b: NumpyArray) -> NumpyArray:
     """A float remainder of zero has the dividend's sign, as in PyTorch. NumPy gives it the divisor's."""
     remainder = np.mod(a, b)
     return np.where(remainder == 0, np.copysign(remainder, a), remainder) if a.dtype.kind == "f" else remainder
 
 
-def _power(base: Array, exponent: Array) -> Array:
+def _power(base: NumpyArray, exponent: NumpyArray) -> NumpyArray:
     if base.dtype.kind == "f":
         return np.asarray(np.power(base, exponent))
     whole = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
     return np.where((exponent < 0) & (base != 1) & (base.astype(np.int64) != -1), 0, whole)
 
 
-def _threefry(counter: Array, key: Array) -> Array:
-    def halves(bits: Array) -> list[Array]:
+def _threefry(counter: NumpyArray, key: NumpyArray) -> NumpyArray:
+    def halves(bits: NumpyArray) -> list[NumpyArray]:
         return [bits.astype(np.uint32), (bits >> np.uint64(32)).astype(np.uint32)]
 
     keys = halves(key)
@@ -85,7 +86,7 @@ _FUNCTIONS: dict[Op, Callable[..., Any]] = {
 # fmt: on
 
 
-def apply_elementwise(op: Op, dtype: DType, *operands: Array) -> Array:
+def apply_elementwise(op: Op, dtype: DType, *operands: NumpyArray) -> NumpyArray:
     """The result, of `dtype`, of an elementwise operation on arrays that broadcast together."""
     with np.errstate(all="ignore"):
         if op is Op.CAST:
@@ -104,7 +105,7 @@ def apply_elementwise(op: Op, dtype: DType, *operands: Array) -> Array:
         return result if result.dtype == dtype.numpy else convert(result, dtype)
 
 
-def leaf_value(node: Node, variables: Mapping[str, Number]) -> Array:
+def leaf_value(node: Node, variables: Mapping[str, Number]) -> NumpyArray:
     """A constant's or a variable's value, 0-d."""
     if node.is_constant:
         return np.asarray(node.value, node.dtype.numpy)
@@ -112,7 +113,7 @@ def leaf_value(node: Node, variables: Mapping[str, Number]) -> Array:
     return np.asarray(variables[scalar.name] if scalar.value is None else scalar.value, node.dtype.numpy)
 
 
-def evaluate(expression: Node, known: Mapping[Node, Array], variables: Mapping[str, Number]) -> Array:
+def evaluate(expression: Node, known: Mapping[Node, NumpyArray], variables: Mapping[str, Number]) -> NumpyArray:
     """An elementwise expression's value, given the `known` values of any nodes that are not elementwise."""
     values = dict(known)
     for node in walk([expression], stop=known.__contains__):

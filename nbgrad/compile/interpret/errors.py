@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbgrad.compile.interpret.elementwise import Array, apply_elementwise, convert
+from nbgrad.compile.interpret.elementwise import NumpyArray, apply_elementwise, convert
 from nbgrad.compile.ir.combiner import PRODUCT, SUM, Combiner
 from nbgrad.compile.ir.dtype import BOOL, FLOAT32, DType
 from nbgrad.compile.ir.op import TRANSCENDENTAL, Op
@@ -28,18 +28,18 @@ _ROUNDING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.SQRT, Op.FMA, Op.CAST,
 class Estimate(NamedTuple):
     """Any answer within `error` of `value` is right. None is no error at all, and infinity allows anything."""
 
-    value: Array
-    error: Array | None = None
+    value: NumpyArray
+    error: NumpyArray | None = None
 
     @property
-    def slack(self) -> Array:
+    def slack(self) -> NumpyArray:
         return np.broadcast_to(0.0 if self.error is None else self.error, self.value.shape)
 
-    def take(self, positions: Array) -> Estimate:
+    def take(self, positions: NumpyArray) -> Estimate:
         return Estimate(self.value[positions], None if self.error is None else self.slack[positions])
 
 
-def distance(a: Array, b: Array) -> Array:
+def distance(a: NumpyArray, b: NumpyArray) -> NumpyArray:
     """|a - b| in float64. NaN is no distance from NaN, and infinitely far from any number."""
     with np.errstate(all="ignore"):
         x, y = a.astype(np.float64), b.astype(np.float64)
@@ -47,7 +47,7 @@ def distance(a: Array, b: Array) -> Array:
         return np.where((a == b) | (np.isnan(x) & np.isnan(y)), 0.0, np.where(np.isnan(gap), math.inf, gap))
 
 
-def _ulp(value: Array, dtype: DType) -> Array:
+def _ulp(value: NumpyArray, dtype: DType) -> NumpyArray:
     """At least the gap to the next float, and 0 for what is not finite."""
     limits, size = dtype.limits, np.abs(value.astype(np.float64))
     return np.where(np.isfinite(size), size * float(limits.eps) + float(limits.smallest_subnormal), 0.0)
@@ -70,12 +70,12 @@ def estimate_elementwise(op: Op, dtype: DType, *operands: Estimate) -> Estimate:
     return Estimate(value, error if error is not None and error.any() else None)
 
 
-def _unless_overflowing(value: Array, error: Array, dtype: DType) -> Array:
+def _unless_overflowing(value: NumpyArray, error: NumpyArray, dtype: DType) -> NumpyArray:
     size = np.abs(value.astype(np.float64))
     return np.where(np.isnan(error) | ((error > 0) & ~(size + error <= _largest(dtype))), math.inf, error)
 
 
-def _own_error(op: Op, dtype: DType, value: Array, operands: list[Array]) -> Array | None:
+def _own_error(op: Op, dtype: DType, value: NumpyArray, operands: list[NumpyArray]) -> NumpyArray | None:
     """What may differ even when the operands are exact."""
     if op is Op.BITCAST:  # a NaN's bits are not specified
         return np.where(operands[0] != operands[0], math.inf, 0.0)
@@ -96,7 +96,7 @@ def _own_error(op: Op, dtype: DType, value: Array, operands: list[Array]) -> Arr
     return None
 
 
-def _inherited_error(op: Op, dtype: DType, value: Array, operands: tuple[Estimate, ...]) -> Array:
+def _inherited_error(op: Op, dtype: DType, value: NumpyArray, operands: tuple[Estimate, ...]) -> NumpyArray:
     errors = [operand.slack for operand in operands]
     total = np.asarray(sum(errors))
     if op is Op.WHERE:
@@ -131,7 +131,7 @@ def _inherited_error(op: Op, dtype: DType, value: Array, operands: tuple[Estimat
     return np.where(unbounded | (dtype.is_integer & ((spread > 0) | (total >= 1))), math.inf, spread)
 
 
-def _spread(op: Op, dtype: DType, value: Array, operands: tuple[Estimate, ...]) -> Array:
+def _spread(op: Op, dtype: DType, value: NumpyArray, operands: tuple[Estimate, ...]) -> NumpyArray:
     """How far the result moves when each operand goes to an end of its interval."""
     ends = []
     for operand in operands:
@@ -149,8 +149,14 @@ def _spread(op: Op, dtype: DType, value: Array, operands: tuple[Estimate, ...]) 
 
 
 def reduction_error(
-    combiner: Combiner, dtype: DType, result: Array, weight: Array, inherited: Array, terms: Array | int, depth: int
-) -> Array:
+    combiner: Combiner,
+    dtype: DType,
+    result: NumpyArray,
+    weight: NumpyArray,
+    inherited: NumpyArray,
+    terms: NumpyArray | int,
+    depth: int,
+) -> NumpyArray:
     """The error of a reduction, from the totals of its terms' two `weights`.
 
     `depth` is the most operations that one term passes through.
@@ -172,7 +178,7 @@ def reduction_error(
     return np.where(finite | np.isinf(inherited), inherited + np.where(size == 0, _ulp(result, dtype), 0.0), 0.0)
 
 
-def weights(combiner: Combiner, terms: Estimate) -> tuple[Array, Array]:
+def weights(combiner: Combiner, terms: Estimate) -> tuple[NumpyArray, NumpyArray]:
     """What each term adds to a reduction's rounding error, and to the error that it inherits."""
     size = np.abs(terms.value.astype(np.float64))
     if combiner is not PRODUCT:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from nbgrad.compile.interpret.elementwise import Array, apply_elementwise, convert, evaluate, leaf_value
+from nbgrad.compile.interpret.elementwise import NumpyArray, apply_elementwise, convert, evaluate, leaf_value
 from nbgrad.compile.ir.combiner import ARGMAX, ARGMIN, MAXIMUM, MINIMUM, PRODUCT, SUM, Combiner
 from nbgrad.compile.ir.dtype import Number
 from nbgrad.compile.ir.graph import Allowed, Composite, Graph, InvalidProgram, Reduction, Strided, Window
@@ -28,13 +28,13 @@ def measuring(variables: Mapping[str, Number]) -> Measure:
     return lambda sizes: tuple(s if isinstance(s, int) else int(evaluate(s.node, {}, variables)) for s in sizes)
 
 
-def run_graph(graph: Graph, inputs: Sequence[Array], scalars: Sequence[Number] = ()) -> list[Array]:
+def run_graph(graph: Graph, inputs: Sequence[NumpyArray], scalars: Sequence[Number] = ()) -> list[NumpyArray]:
     """The outputs' values. `inputs` are by slot, of any shape that starts with the right elements."""
     variables = name_values(graph.variables, scalars)
     measure = measuring(variables)
     order = walk(graph.results)
     readers = Counter(operand for node in order for operand in node.inputs) + Counter(graph.results)
-    values: dict[Node, Array] = {}
+    values: dict[Node, NumpyArray] = {}
     for node in order:
         shape = measure(node.shape)
         if node.op is Op.INPUT:
@@ -55,7 +55,7 @@ def run_graph(graph: Graph, inputs: Sequence[Array], scalars: Sequence[Number] =
     return [np.array(values[node]) for node in graph.results]
 
 
-def _compute(node: Node, operands: list[Array], shape: tuple[int, ...], measure: Measure) -> Array:
+def _compute(node: Node, operands: list[NumpyArray], shape: tuple[int, ...], measure: Measure) -> NumpyArray:
     if node.op in ELEMENTWISE:
         return apply_elementwise(node.op, node.dtype, *operands)
     if node.op is Op.IOTA:
@@ -100,16 +100,16 @@ def _compute(node: Node, operands: list[Array], shape: tuple[int, ...], measure:
     return x
 
 
-def _positions(strided: Strided, shape: tuple[int, ...], measure: Measure) -> tuple[Array, ...]:
+def _positions(strided: Strided, shape: tuple[int, ...], measure: Measure) -> tuple[NumpyArray, ...]:
     spans = zip(measure(strided.starts), strided.steps, shape, strict=True)
     return np.ix_(*(start + step * np.arange(count) for start, step, count in spans))
 
 
-def _clamped(positions: list[Array], x: Array) -> tuple[Array, ...]:
+def _clamped(positions: list[NumpyArray], x: NumpyArray) -> tuple[NumpyArray, ...]:
     return tuple(np.clip(index.astype(np.int64), 0, size - 1) for index, size in zip(positions, x.shape, strict=False))
 
 
-def _reduce(node: Node, x: Array) -> Array:
+def _reduce(node: Node, x: NumpyArray) -> NumpyArray:
     combiner, axes = node.argument(Reduction)
     source = node.inputs[0].dtype
     x = x.astype(np.float32) if source.is_narrow_float else x
@@ -121,7 +121,7 @@ def _reduce(node: Node, x: Array) -> Array:
     return np.asarray(UFUNCS[combiner].reduce(x, axes, dtype=wide, initial=combiner.identity([source])[0].value))
 
 
-def _scatter(node: Node, base: Array, source: Array, positions: tuple[Array, ...]) -> Array:
+def _scatter(node: Node, base: NumpyArray, source: NumpyArray, positions: tuple[NumpyArray, ...]) -> NumpyArray:
     result = base.copy()
     if base.size and node.arg is None:
         result[positions] = source

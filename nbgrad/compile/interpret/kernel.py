@@ -12,8 +12,7 @@ from itertools import product
 
 import numpy as np
 
-from nbgrad.compile.interpret.elementwise import Array as Values
-from nbgrad.compile.interpret.elementwise import leaf_value
+from nbgrad.compile.interpret.elementwise import NumpyArray, leaf_value
 from nbgrad.compile.interpret.graph import measuring
 from nbgrad.compile.interpret.storage import ALWAYS, Computed, Storage, any_junk, compute
 from nbgrad.compile.ir.dtype import Number
@@ -24,8 +23,8 @@ from nbgrad.compile.ir.op import Op
 
 
 def run_kernel(
-    kernel: Kernel, inputs: Sequence[Values], variables: Mapping[str, Number], base: Values | None = None
-) -> list[Values]:
+    kernel: Kernel, inputs: Sequence[NumpyArray], variables: Mapping[str, Number], base: NumpyArray | None = None
+) -> list[NumpyArray]:
     """The outputs. `base` is what the first starts as, if the kernel updates it.
 
     Raises InvalidProgram for a stray write, or for a stray or uninitialised read that is used.
@@ -46,7 +45,7 @@ class _Runner:
         self.storage: dict[Array, Storage] = {}
         self.copied_along: dict[Array, tuple[Axis, ...]] = {}
 
-    def allocate(self, array: Array, around: tuple[Axis, ...], contents: Values | None = None) -> None:
+    def allocate(self, array: Array, around: tuple[Axis, ...], contents: NumpyArray | None = None) -> None:
         shape = self.measure((*(axis.extent for axis in around), *array.shape))
         self.storage[array], self.copied_along[array] = Storage(array, shape, math.prod(shape), contents), around
 

@@ -10,14 +10,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from nbgrad.compile.interpret.elementwise import Array as Values
-from nbgrad.compile.interpret.elementwise import leaf_value
+from nbgrad.compile.interpret.elementwise import NumpyArray, leaf_value
 from nbgrad.compile.interpret.graph import measuring
 from nbgrad.compile.interpret.storage import ALWAYS, Computed, Storage, any_junk, compute
 from nbgrad.compile.ir.dtype import Number
 from nbgrad.compile.ir.graph import InvalidProgram
 from nbgrad.compile.ir.kernel import Array, Memory, Write
-from nbgrad.compile.ir.loops import Allocate, Body, For, If, Let, Procedure, Section, Statement, Store
+from nbgrad.compile.ir.loops import Allocate, Body, For, If, Let, Procedure, Section, Statement, Store, expressions_of
 from nbgrad.compile.ir.node import Node, walk
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import capacity
@@ -26,8 +25,8 @@ Known = dict[Node, Computed]
 
 
 def run_procedure(
-    procedure: Procedure, inputs: Sequence[Values], variables: Mapping[str, Number], base: Values | None = None
-) -> list[Values]:
+    procedure: Procedure, inputs: Sequence[NumpyArray], variables: Mapping[str, Number], base: NumpyArray | None = None
+) -> list[NumpyArray]:
     """The outputs. `base` is what the first starts as, if the kernel updates it.
 
     Raises InvalidProgram for a stray write, or for a stray or uninitialised read that is used. Once indices have
@@ -54,16 +53,18 @@ class Interpreter:
         self.storage: dict[Array, Storage] = {}
         self.leaves: Known = {}
 
-    def run(self, body: Body, named: Known, active: Values) -> None:
+    def run(self, body: Body, named: Known, active: NumpyArray) -> None:
+        if not len(active):
+            return
         named = dict(named)
-        for statement in body if len(active) else ():
+        for statement in body:
             self.active = active
             self.begin(statement)
             match statement:
                 case Let():
                     named[statement.value] = self.evaluate((statement.value,), named)[statement.value]
                 case Store():
-                    known = self.evaluate(tuple(x for write in statement.writes for x in write.expressions), named)
+                    known = self.evaluate(expressions_of(statement), named)
                     for write in statement.writes:
                         self.active = active
                         self.write(write, known)
@@ -110,25 +111,25 @@ class Interpreter:
     def lanes(self, node: Node) -> int:
         return math.prod(self.measure(node.shape))
 
-    def spread(self, node: Node, operands: Sequence[Values]) -> list[Values]:
+    def spread(self, node: Node, operands: Sequence[NumpyArray]) -> list[NumpyArray]:
         """A node's operands, with all of their lanes and threads."""
         shapes = [(*self.measure(operand.shape), *self.threads) for operand in node.inputs]
         return list(map(np.broadcast_to, operands, shapes))
 
-    def across(self, node: Node, operands: Sequence[Values], is_junk: bool = False) -> Values:
+    def across(self, node: Node, operands: Sequence[NumpyArray], is_junk: bool = False) -> NumpyArray:
         """An operation that moves values between lanes."""
         whole = self.spread(node, operands)
         if node.op is Op.LANE:
             return np.asarray(whole[0][node.argument(int)])
         return np.stack(whole) if node.op is Op.PACK else np.concatenate(whole)[list(node.argument(tuple))]
 
-    def decide(self, computed: Computed) -> Values:
+    def decide(self, computed: Computed) -> NumpyArray:
         """A bound or a condition, for each active thread."""
         if np.any(computed.junk):
             raise InvalidProgram("a stray or uninitialised read decides a test, or where a loop ends")
         return computed.value.reshape(1)
 
-    def allocate(self, array: Array, contents: Values | None = None) -> None:
+    def allocate(self, array: Array, contents: NumpyArray | None = None) -> None:
         self.storage[array] = Storage(array, self.measure(array.shape), capacity(array.shape), contents)
 
     def begin(self, statement: Statement) -> None:

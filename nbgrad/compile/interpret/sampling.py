@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterator, Mapping
 
 import numpy as np
 
-from nbgrad.compile.interpret.elementwise import Array, convert, leaf_value
+from nbgrad.compile.interpret.elementwise import NumpyArray, convert, leaf_value
 from nbgrad.compile.interpret.errors import DEEPEST_SUM, Estimate, estimate_elementwise, reduction_error, weights
 from nbgrad.compile.interpret.graph import UFUNCS, measuring
 from nbgrad.compile.ir.combiner import ARGMAX, ARGMIN, MAXIMUM, MINIMUM, PRODUCT, SUM, Combiner
@@ -23,19 +23,19 @@ from nbgrad.compile.ir.op import ELEMENTWISE, Op
 CHUNK = 1 << 16
 
 #: Yields a node and the elements that it needs of it, is sent their values, and returns its own.
-Asking = Generator[tuple[Node, Array], Estimate, Estimate]
+Asking = Generator[tuple[Node, NumpyArray], Estimate, Estimate]
 
 
 class Sampler:
     """`known` gives the flat contents of the nodes where it is to stop. `work` counts the elements computed."""
 
-    def __init__(self, known: Mapping[Node, Array], variables: Mapping[str, Number]) -> None:
+    def __init__(self, known: Mapping[Node, NumpyArray], variables: Mapping[str, Number]) -> None:
         self.known, self.variables, self.measure = known, variables, measuring(variables)
         self.work = 0
-        self.latest: dict[Node, tuple[Array, Estimate]] = {}
-        self.reduced: dict[Node, tuple[Array, Estimate]] = {}
+        self.latest: dict[Node, tuple[NumpyArray, Estimate]] = {}
+        self.reduced: dict[Node, tuple[NumpyArray, Estimate]] = {}
 
-    def __call__(self, root: Node, elements: Array) -> Estimate:
+    def __call__(self, root: Node, elements: NumpyArray) -> Estimate:
         stack = [(root, elements, self._compute(root, elements))]
         answer: Estimate | None = None
         with np.errstate(all="ignore"):
@@ -57,7 +57,7 @@ class Sampler:
         assert answer is not None
         return answer
 
-    def _compute(self, node: Node, elements: Array) -> Asking:
+    def _compute(self, node: Node, elements: NumpyArray) -> Asking:
         op, count = node.op, len(elements)
         if not count:
             return Estimate(np.zeros(0, node.dtype.numpy))
@@ -80,16 +80,16 @@ class Sampler:
             return (yield from self._scatter(node, elements))
         return (yield from self._move(node, elements))
 
-    def _index(self, node: Node, elements: Array) -> list[Array]:
+    def _index(self, node: Node, elements: NumpyArray) -> list[NumpyArray]:
         return list(np.unravel_index(elements, self.measure(node.shape))) if node.shape else []
 
-    def _number(self, node: Node, index: list[Array], count: int) -> Array:
+    def _number(self, node: Node, index: list[NumpyArray], count: int) -> NumpyArray:
         number = np.zeros(count, np.int64)
         for position, size in zip(index, self.measure(node.shape), strict=True):
             number = number * size + position
         return number
 
-    def _move(self, node: Node, elements: Array) -> Asking:
+    def _move(self, node: Node, elements: NumpyArray) -> Asking:
         source, count = node.inputs[0], len(elements)
         if node.op not in _MOVING:
             return (yield source, elements)
@@ -117,8 +117,8 @@ class Sampler:
         return Estimate(found.value, np.where(unsure, math.inf, found.slack)) if unsure.any() else found
 
     def _chosen(
-        self, shape: tuple[int, ...], choices: tuple[Node, ...], index: list[Array], count: int
-    ) -> Generator[tuple[Node, Array], Estimate, tuple[list[Array], Array]]:
+        self, shape: tuple[int, ...], choices: tuple[Node, ...], index: list[NumpyArray], count: int
+    ) -> Generator[tuple[Node, NumpyArray], Estimate, tuple[list[NumpyArray], NumpyArray]]:
         """The positions that a gather's or a scatter's indices choose, and which of them are in doubt."""
         rank, chosen, unsure = len(choices[0].shape), [], np.zeros(count, bool)
         for choice, size in zip(choices, shape, strict=False):
@@ -127,7 +127,7 @@ class Sampler:
             unsure |= found.slack > 0
         return chosen + index[rank:], unsure
 
-    def _overlay(self, node: Node, index: list[Array], elements: Array) -> Asking:
+    def _overlay(self, node: Node, index: list[NumpyArray], elements: NumpyArray) -> Asking:
         """Padding, concatenation and updates all lay parts over a background."""
         ones = (1,) * len(index)
         if node.op is Op.CONCATENATE:
@@ -152,7 +152,7 @@ class Sampler:
         value[bare], error[bare] = found.value, found.slack
         return Estimate(value, error if error.any() else None)
 
-    def _remembered_reduce(self, node: Node, elements: Array) -> Asking:
+    def _remembered_reduce(self, node: Node, elements: NumpyArray) -> Asking:
         """Each element of a softmax asks for its row's sum, so recent results are kept."""
         have, results = self.reduced.get(node) or (elements[:0], Estimate(np.zeros(0, node.dtype.numpy)))
         if len(have) > 4 * CHUNK:
@@ -167,7 +167,7 @@ class Sampler:
             have, results = self.reduced[node] = have[order], _joined(found).take(order)
         return results.take(np.searchsorted(have, elements))
 
-    def _reduce(self, node: Node, elements: Array, terms: int) -> Asking:
+    def _reduce(self, node: Node, elements: NumpyArray, terms: int) -> Asking:
         (source,), (combiner, axes) = node.inputs, node.argument(Reduction)
         shape, count = self.measure(source.shape), len(elements)
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
@@ -176,7 +176,7 @@ class Sampler:
         finds_position = combiner in (ARGMAX, ARGMIN)
         totals = _Totals({ARGMAX: MAXIMUM, ARGMIN: MINIMUM}.get(combiner, combiner), source.dtype, count)
 
-        def blocks() -> Iterator[tuple[int, Array]]:
+        def blocks() -> Iterator[tuple[int, NumpyArray]]:
             for start in range(0, terms, CHUNK):
                 numbers = np.arange(start, min(start + CHUNK, terms))
                 inner = np.unravel_index(numbers, [shape[axis] for axis in axes]) if axes else ()
@@ -197,7 +197,7 @@ class Sampler:
         error = np.where((rivals > 1) & (totals.inherited > 0), math.inf, 0.0)
         return Estimate(position.astype(node.dtype.numpy) * (terms > 0), error)
 
-    def _scan(self, node: Node, elements: Array) -> Asking:
+    def _scan(self, node: Node, elements: NumpyArray) -> Asking:
         combiner, (axis,) = node.argument(Reduction)
         stride = math.prod(self.measure(node.shape)[axis + 1 :])
         steps = self._index(node, elements)[axis]
@@ -215,7 +215,7 @@ class Sampler:
                     total[:], wanted[here] = rolling[:, -1], rolling[row_of[here] - rows[0], steps[here] - start + 1]
         return result.estimate(length)
 
-    def _scatter(self, node: Node, elements: Array) -> Asking:
+    def _scatter(self, node: Node, elements: NumpyArray) -> Asking:
         base, source, *choices = node.inputs
         wanted, inverse = np.unique(elements, return_inverse=True)
         found = yield base, wanted
@@ -250,7 +250,7 @@ class _Totals:
         self.weight, self.inherited, self.terms = np.zeros((3, count))
         self.sums = self.value, self.weight, self.inherited, self.terms
 
-    def joining(self, terms: Estimate) -> Iterator[tuple[np.ufunc, Array, Array]]:
+    def joining(self, terms: Estimate) -> Iterator[tuple[np.ufunc, NumpyArray, NumpyArray]]:
         """For each of the sums: how to join, the sum so far, and what these terms bring to it."""
         ufuncs = UFUNCS[self.combiner], np.add, np.add if self.combiner in (SUM, PRODUCT) else np.maximum, np.add
         parts = terms.value.astype(self.value.dtype), *weights(self.combiner, terms), np.ones(len(terms.value))
@@ -266,7 +266,7 @@ class _Totals:
         return Estimate(value, error if error.any() else None)
 
 
-def _batches(items: Array, size: int) -> Iterator[Array]:
+def _batches(items: NumpyArray, size: int) -> Iterator[NumpyArray]:
     return (items[start : start + max(size, 1)] for start in range(0, len(items), max(size, 1)))
 
 

@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbgrad.compile.interpret.elementwise import Array as Values
-from nbgrad.compile.interpret.elementwise import apply_elementwise
+from nbgrad.compile.interpret.elementwise import NumpyArray, apply_elementwise
 from nbgrad.compile.ir.dtype import BOOL, INDEX
 from nbgrad.compile.ir.graph import InvalidProgram
 from nbgrad.compile.ir.kernel import Array, Memory
@@ -27,11 +26,11 @@ _INDEX_ARITHMETIC = {Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operato
 class Computed(NamedTuple):
     """`junk` is nonzero for what came from outside an array, or from an element never written. None marks nothing."""
 
-    value: Values
-    junk: Values | None = None
+    value: NumpyArray
+    junk: NumpyArray | None = None
 
 
-def any_junk(marks: Sequence[Values | None]) -> Values | None:
+def any_junk(marks: Sequence[NumpyArray | None]) -> NumpyArray | None:
     present = [mark for mark in marks if mark is not None]
     return reduce(np.maximum, present) if present else None
 
@@ -57,7 +56,7 @@ def compute(node: Node, operands: Sequence[Computed]) -> Computed:
 class Storage:
     """The elements of an array of this `shape`, in row-major order."""
 
-    def __init__(self, array: Array, shape: tuple[int, ...], room: int, contents: Values | None = None) -> None:
+    def __init__(self, array: Array, shape: tuple[int, ...], room: int, contents: NumpyArray | None = None) -> None:
         """`room` is how many elements were allocated, which for a variable shape may be more than it holds."""
         self.array, self.shape, self.room = array, shape, room
         self.values, self.junk = np.zeros(max(room, 1), array.dtype.numpy), np.ones(max(room, 1), bool)
@@ -72,7 +71,7 @@ class Storage:
             number, inside = number * size + position, inside & (position >= 0) & (position < size)
         return Computed(np.where(inside, number, -1), any_junk([position.junk for position in index]))
 
-    def is_stray(self, address: Values) -> Values:
+    def is_stray(self, address: NumpyArray) -> NumpyArray:
         return (address < 0) | (address >= self.room)
 
     def read(self, address: Computed, mask: Computed) -> Computed:
@@ -95,7 +94,7 @@ class Storage:
             raise InvalidProgram(f"a stray or uninitialised read reaches {name}")
         self.values[numbers], self.junk[numbers] = values, junk
 
-    def result(self) -> Values:
+    def result(self) -> NumpyArray:
         count = math.prod(self.shape)
         if self.junk[:count].any():
             raise InvalidProgram(f"element {int(self.junk.argmax())} of {self.array.name} is never written")

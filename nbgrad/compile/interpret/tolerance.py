@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from nbgrad.compile.interpret.elementwise import Array
+from nbgrad.compile.interpret.elementwise import NumpyArray
 from nbgrad.compile.ir.dtype import DType
 
 #: By the size of a float: what a sum in another order may change it by, as a share of its size.
@@ -15,7 +15,7 @@ def usual_tolerance(dtype: DType) -> float:
     return _TOLERANCES[dtype.itemsize] if dtype.is_float else 0.0
 
 
-def allowance(expected: Array, tolerance: float) -> Array:
+def allowance(expected: NumpyArray, tolerance: float) -> NumpyArray:
     """A sum that nearly cancels keeps the error of its terms, so each element is also allowed a typical one's."""
     size = np.nan_to_num(np.abs(expected.astype(np.float64)), posinf=0)
     typical = np.median(size[size > 0]) if size.any() else 1.0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from nbgrad.compile.ir.dtype import BOOL, DType, Number
 from nbgrad.compile.ir.node import Node, constant
@@ -49,25 +50,19 @@ def _best(beats: Callable[[Node, Node], Node]) -> Callable[[Values, Values], Val
     return join
 
 
-def shift_for(peak: Node) -> Node:
-    """What to subtract from scores before exp. Where all of them are -inf, subtracting their peak would give NaN."""
-    return peak.apply(Op.EQ, -math.inf).where(0, peak)
+def shift_for(maximum: Node) -> Node:
+    """What to subtract from scores before exp. Where all of them are -inf, subtracting their maximum would give NaN."""
+    return maximum.apply(Op.EQ, -math.inf).where(0, maximum)
 
 
 def _rescaled(held: Values, new: Values) -> Values:
-    """Join (peak, sums…) tuples, whose sums are of exp(score - peak), by bringing both to the higher peak."""
-    peak = held[0].apply(Op.MAX, new[0])
-    fade, grow = ((own - shift_for(peak)).apply(Op.EXP) for own in (held[0], new[0]))
-    return peak, *(old * fade + more * grow for old, more in zip(held[1:], new[1:], strict=True))
+    """Join (maximum, sums…) tuples, whose sums are of exp(score - maximum), by bringing both to the higher maximum."""
+    maximum = held[0].apply(Op.MAX, new[0])
+    fade, grow = ((own - shift_for(maximum)).apply(Op.EXP) for own in (held[0], new[0]))
+    return maximum, *(old * fade + more * grow for old, more in zip(held[1:], new[1:], strict=True))
 
 
-def _lowest(dtype: DType) -> Number:
-    return dtype.lowest
-
-
-def _highest(dtype: DType) -> Number:
-    return dtype.highest
-
+_lowest, _highest = attrgetter("lowest"), attrgetter("highest")
 
 SUM = Combiner("sum", (lambda _: 0,), _by(Op.ADD, Op.OR))
 PRODUCT = Combiner("product", (lambda _: 1,), _by(Op.MUL, Op.AND))

@@ -28,7 +28,7 @@ A VARIABLE of dtype index is 0-d and stands only in sizes, or in index arithmeti
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -89,9 +89,8 @@ class Composite(NamedTuple):
             if node.op is Op.INPUT:
                 nodes[node] = operands[node.argument(int)]
             else:
-                nodes[node] = Node(
-                    node.op, node.dtype, tuple(map(nodes.__getitem__, node.inputs)), node.arg, node.shape
-                )
+                inputs = tuple(nodes[operand] for operand in node.inputs)
+                nodes[node] = Node(node.op, node.dtype, inputs, node.arg, node.shape)
         return nodes[self.expansion]
 
 
@@ -220,9 +219,8 @@ def _has_valid_shape(node: Node) -> bool:
         case Op.GATHER:
             return len(set(shapes[1:])) == 1 and shape == shapes[1] + shapes[0][len(shapes) - 1 :]
         case Op.SCATTER:
-            return (
-                shape == shapes[0] and len(set(shapes[2:])) == 1 and shapes[1] == shapes[2] + shape[len(shapes) - 2 :]
-            )
+            base, values, *indices = shapes
+            return shape == base and len(set(indices)) == 1 and values == indices[0] + shape[len(indices) :]
         case Op.SPLIT:
             return shape[1:] == node.argument(Split).part(shapes[0])
         case Op.JOIN:
@@ -263,3 +261,12 @@ def narrow_form(node: Node) -> Node | None:
 def stored_form(node: Node) -> Node:
     """The node whose buffer also serves this one: a reshape has its source's bytes."""
     return beneath(node, (Op.RESHAPE, Op.CONTIGUOUS))
+
+
+def places_of_parts(concatenation: Node) -> Iterator[tuple[Node, Strided]]:
+    """Each operand of a CONCATENATE, and where in the result it goes."""
+    along, rank = concatenation.argument(int), len(concatenation.shape)
+    start: Size = 0
+    for part in concatenation.inputs:
+        yield part, Strided(tuple(start if axis == along else 0 for axis in range(rank)), (1,) * rank)
+        start = start + part.shape[along]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from nbgrad.compile.ir.kernel import STATUS, Array, Memory, Mode
-from nbgrad.compile.ir.loops import Allocate, Body, For, If, Section, Store, statements_in
+from nbgrad.compile.ir.loops import Allocate, Body, For, If, Section, arrays_written, nest_of, statements_in
+from nbgrad.compile.ir.size import aligned
 
 BLOCK_NAMES, THREAD_NAME = ("block_x", "block_y", "block_z"), "thread"
 #: Each shared array starts on a multiple of this, which the widest load needs.
@@ -23,16 +24,11 @@ class Grid(NamedTuple):
 
 def launched(phase: Section) -> tuple[list[For], Body]:
     """The loops that a launch stands for, over blocks and then threads, and what each thread runs."""
-    loops: list[For] = []
-    body = phase.body
-    while len(body) == 1 and isinstance(loop := body[0], For) and loop.mode in (Mode.BLOCKS, Mode.THREADS):
-        loops.append(loop)
-        body = loop.body
-    return loops, body
+    return nest_of(phase.body, (Mode.BLOCKS, Mode.THREADS))
 
 
 def allocated(body: Body) -> list[Array]:
-    return list(dict.fromkeys(one.array for one in statements_in(body) if isinstance(one, Allocate)))
+    return list(dict.fromkeys(statement.array for statement in statements_in(body) if isinstance(statement, Allocate)))
 
 
 def padded(array: Array) -> Array:
@@ -44,7 +40,7 @@ def padded(array: Array) -> Array:
 
 
 def shared_bytes(array: Array) -> int:
-    return -(-array.nbytes // SHARED_ALIGNMENT) * SHARED_ALIGNMENT
+    return aligned(array.nbytes, SHARED_ALIGNMENT)
 
 
 def grid_of(phase: Section) -> Grid:
@@ -53,8 +49,7 @@ def grid_of(phase: Section) -> Grid:
     counts = {loop.axis.name: loop.axis.limit for loop in loops}
     x, y, z = (counts.get(name, 1) for name in BLOCK_NAMES)
     shared = sum(shared_bytes(array) for array in allocated(body) if array.memory is Memory.SHARED)
-    stores = (one for one in statements_in(body) if isinstance(one, Store))
-    return Grid((x, y, z), counts[THREAD_NAME], shared, any(w.array == STATUS for one in stores for w in one.writes))
+    return Grid((x, y, z), counts[THREAD_NAME], shared, STATUS in arrays_written(body))
 
 
 def iterations_of(body: Body) -> int:
@@ -65,8 +60,8 @@ def iterations_of(body: Body) -> int:
             inner, count = iterations_of(statement.body), statement.axis.limit
             is_spread = statement.mode in (Mode.BLOCKS, Mode.THREADS, Mode.VECTOR)
             total += inner if is_spread else count * (inner + (statement.mode is Mode.SERIAL))
-        elif isinstance(statement, If | Section):
-            total += iterations_of(statement.body) + (
-                iterations_of(statement.otherwise) if isinstance(statement, If) else 0
-            )
+        elif isinstance(statement, If):
+            total += iterations_of(statement.body + statement.otherwise)
+        elif isinstance(statement, Section):
+            total += iterations_of(statement.body)
     return total

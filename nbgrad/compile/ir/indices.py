@@ -6,7 +6,7 @@ They matter because a reshape leaves a division and a remainder behind, and only
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, wraps
 
 from nbgrad.compile.ir.dtype import INDEX
@@ -216,9 +216,14 @@ def _factors_without(term: Node, part: Node) -> list[Node] | None:
 @on_indices(Op.MIN, Op.MAX)
 def decide_extreme(node: Node) -> Node | None:
     """min(a, b) → a and max(a, b) → b, when a ≤ b"""
-    for small, large in (node.inputs, node.inputs[::-1]):
-        if is_nonnegative(linear_form(large).plus(linear_form(small), -1)):
-            return small if node.op is Op.MIN else large
+    return known_choice(node)
+
+
+def known_choice(extreme: Node, facts: Sequence[LinearForm] = ()) -> Node | None:
+    """The operand that a MIN or a MAX of indices is sure to choose, given that each of `facts` is ≥ 0."""
+    for small, large in (extreme.inputs, extreme.inputs[::-1]):
+        if is_nonnegative(linear_form(large).plus(linear_form(small), -1), facts):
+            return small if extreme.op is Op.MIN else large
     return None
 
 

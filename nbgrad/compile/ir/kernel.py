@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -15,11 +14,12 @@ from nbgrad.compile.ir.graph import InvalidProgram, has_valid_dtype
 from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.linear import LinearForm, linear_form
 from nbgrad.compile.ir.matrix import Matrix
-from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, Role, Scalar, walk
+from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, Role, Scalar, points, walk
 from nbgrad.compile.ir.op import GRAPH_ONLY, Op
 from nbgrad.compile.ir.size import Shape, Symbolic, capacity, index_of
 
 Transform = Callable[[Node], Node]
+Index = tuple[Node, ...]
 
 
 class Memory(Enum):
@@ -211,7 +211,7 @@ class Stage:
     @property
     def terms_summed(self) -> int:
         """How many terms each of its results has, at most."""
-        return math.prod(axis.limit for axis in self.axes_that_are(Role.REDUCING))
+        return points(self.axes_that_are(Role.REDUCING))
 
     @property
     def results(self) -> tuple[Node, ...]:
@@ -282,17 +282,12 @@ class Kernel:
     def variables(self) -> tuple[Node, ...]:
         """The scalars that a launch passes, by name."""
         arrays = {array for stage in self.stages for array in stage.arrays_read | stage.arrays_written}
-        sizes = [size for array in arrays for size in array.shape] + [
-            axis.extent for stage in self.stages for axis in stage.axes
-        ]
-        roots = [size.node for size in sizes if isinstance(size, Symbolic)] + [
-            x for stage in self.stages for x in stage.expressions
-        ]
-        return tuple(
-            sorted(
-                (node for node in walk(roots) if node.op is Op.VARIABLE), key=lambda node: node.argument(Scalar).name
-            )
-        )
+        sizes = [size for array in arrays for size in array.shape]
+        sizes += [axis.extent for stage in self.stages for axis in stage.axes]
+        roots = [size.node for size in sizes if isinstance(size, Symbolic)]
+        roots += [node for stage in self.stages for node in stage.expressions]
+        variables = [node for node in walk(roots) if node.op is Op.VARIABLE]
+        return tuple(sorted(variables, key=lambda variable: variable.argument(Scalar).name))
 
     def stage_named(self, name: str) -> Stage:
         return next(stage for stage in self.stages if stage.name == name)
@@ -313,6 +308,10 @@ class Kernel:
         while stage.within is not None:
             stage = self.owner(stage.within)
             yield stage
+
+    def root_of(self, stage: Stage) -> Stage:
+        """The outermost stage that this one runs inside, or else itself."""
+        return [stage, *self.hosts(stage)][-1]
 
     def loops_around(self, axis: Axis | None) -> tuple[Axis, ...]:
         """The loops that are open inside `axis`, from the outermost to itself."""
@@ -380,43 +379,39 @@ def _check_formula(stage: Stage) -> None:
 
 def _check_loops(kernel: Kernel, stage: Stage, unrolled: set[Axis]) -> None:
     around = kernel.loops_around(stage.within)
-    for axis in sorted(stage.outer_axes.difference(around), key=lambda axis: axis.name):
-        raise InvalidProgram(f"{stage.name} depends on {axis.name}, which would no longer be a loop around it")
+    if lost := [axis.name for axis in stage.outer_axes.difference(around)]:
+        raise InvalidProgram(f"{stage.name} depends on {min(lost)}, which would no longer be a loop around it")
     for mode, axes in stage.axes_in.items():
         if mode is Mode.VECTOR and axes != stage.axes[-1:]:
             raise InvalidProgram(f"the vector axis {axes[0].name} must be innermost")
         if mode.makes_tasks and (around or axes != stage.axes[: len(axes)]):
             inner = next((x for x, at in zip(axes, stage.axes, strict=False) if around or x != at), axes[0])
             raise InvalidProgram(f"{inner.name} is bound to {mode.value}, so no other kind of loop may be around it")
-    for axis in kernel.threads_around(stage) if stage.threads or stage.tile else ():
+    if (stage.threads or stage.tile) and (threads := kernel.threads_around(stage)):
+        axis = threads[0]
         raise InvalidProgram(f"{stage.name} would be shared among threads, and also computed by each in {axis.name}")
     if stage.tile:
         matrix_product(stage)
-    copies = math.prod(axis.limit for axis in (*around, *stage.axes) if axis in unrolled)
-    _require(
-        copies <= MOST_UNROLLED, f"{stage.name} would be written out {copies} times, and the limit is {MOST_UNROLLED}"
-    )
+    if (copies := points(axis for axis in (*around, *stage.axes) if axis in unrolled)) > MOST_UNROLLED:
+        raise InvalidProgram(f"{stage.name} would be written out {copies} times, and the limit is {MOST_UNROLLED}")
 
 
 def matrix_product(stage: Stage) -> tuple[Matrix, Node, Node]:
     """A tensorized stage's instruction, and its left and right operands."""
-    _require(
-        len(stage.tile) == 3, f"a matrix instruction has three axes, and {stage.name} would have {len(stage.tile)}"
-    )
+    if len(stage.tile) != 3:
+        raise InvalidProgram(f"a matrix instruction has three axes, and {stage.name} would have {len(stage.tile)}")
     _require(stage.tile == stage.axes[-3:], "a matrix instruction's three axes must be the innermost")
     (row, column, term), product = stage.tile, (*stage.terms, ZERO)[0]
     roles = [axis.role for axis in stage.tile]
     _require(roles == [Role.PARALLEL, Role.PARALLEL, Role.REDUCING], f"{term.name} must be the only one summed over")
     _require(product.op is Op.MUL, f"{stage.name} would no longer sum products")
-    left, right = (
-        product.inputs
-        if column not in product.inputs[0].axes and row not in product.inputs[1].axes
-        else product.inputs[::-1]
-    )
-    _require(
-        column not in left.axes and row not in right.axes,
-        f"one operand must be the same for every {column.name}, and the other for every {row.name}",
-    )
+    left, right = product.inputs
+    if column in left.axes or row in right.axes:
+        left, right = right, left
+    if column in left.axes or row in right.axes:
+        raise InvalidProgram(
+            f"one operand must be the same for every {column.name}, and the other for every {row.name}"
+        )
     for axes in (guard.condition.axes for guard in stage.guards):
         _require(term not in axes or axes.isdisjoint((row, column)), f"{term.name} must end alike across the tile")
     if left.op is right.op is Op.CAST and left.inputs[0].dtype is right.inputs[0].dtype in (FLOAT16, BFLOAT16):
@@ -432,14 +427,12 @@ def _check_placement(kernel: Kernel, stage: Stage) -> None:
     _require(all(array.memory is Memory.SCRATCH for array in stage.arrays_written), f"{name} is an output")
     if (mode := host.loops[at].mode) in (Mode.VECTOR, Mode.MATRIX):
         raise InvalidProgram(f"{name} would be computed inside the {mode.value} axis {within.name}")
-    for mode in (loop.mode for loop in host.loops[at + 1 :] if loop.mode.makes_tasks):
-        raise InvalidProgram(f"{name} would be computed between two axes that are bound to {mode.value}")
+    if bound := next((loop for loop in host.loops[at + 1 :] if loop.mode.makes_tasks), None):
+        raise InvalidProgram(f"{name} would be computed between two axes that are bound to {bound.mode.value}")
     for reader in kernel.readers_of(stage):
         if reader is not host:
             _require(within in kernel.loops_around(reader.within), f"{reader.name} reads {name} outside {within.name}")
     if any(axis.role is Role.REDUCING for axis in host.axes[: at + 1]):
         after = {load.argument(Array) for load in loads_in(host.results)}
-        _require(
-            after.isdisjoint(stage.arrays_written),
-            f"{host.name} reads {name} after its reduction has left {within.name}",
-        )
+        if not after.isdisjoint(stage.arrays_written):
+            raise InvalidProgram(f"{host.name} reads {name} after its reduction has left {within.name}")

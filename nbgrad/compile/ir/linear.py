@@ -38,6 +38,9 @@ class LinearForm:
         terms = {term: coefficient * factor for term, coefficient in self.terms.items()} if factor else {}
         return LinearForm(terms, self.offset * factor)
 
+    def without(self, term: Node) -> LinearForm:
+        return LinearForm({other: value for other, value in self.terms.items() if other is not term}, self.offset)
+
     def times(self, other: LinearForm) -> LinearForm:
         """The product, multiplied out."""
         if not other.terms:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import or_
+from typing import TypeVar
 
 from nbgrad.compile.ir.dtype import BOOL, Family
 from nbgrad.compile.ir.graph import InvalidProgram, has_valid_dtype
-from nbgrad.compile.ir.kernel import STATUS, Array, Memory, Mode, Transform, Write
+from nbgrad.compile.ir.kernel import STATUS, Array, Index, Memory, Mode, Transform, Write, loads_in
 from nbgrad.compile.ir.node import FALSE, TRUE, Axis, Node, walk
 from nbgrad.compile.ir.op import Op
+from nbgrad.compile.ir.rewrite import load_rewriter
 
 
 # Statements are never changed. They are not declared frozen only because that would make each pass a tenth slower.
@@ -71,6 +73,7 @@ class Barrier:
 
 Statement = For | If | Section | Allocate | Store | Let | Barrier
 Body = tuple[Statement, ...]
+Kind = TypeVar("Kind", bound=Statement)
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,9 @@ class Procedure:
     @cached_property
     def contents(self) -> int:
         """That of all its expressions together: see `Node.contents`."""
-        return reduce(or_, (node.contents for one in statements_in(self.phases) for node in expressions_of(one)), 0)
+        return reduce(
+            or_, (node.contents for statement in statements_in(self.phases) for node in expressions_of(statement)), 0
+        )
 
     def has(self, op: Op, family: Family | None = None) -> bool:
         return bool(self.contents & (sum(op.bits) if family is None else op.bits[family]))
@@ -100,7 +105,7 @@ class Procedure:
     @property
     def modes(self) -> set[Mode]:
         """The kinds of loop in it."""
-        return {statement.mode for statement in statements_in(self.phases) if isinstance(statement, For)}
+        return {loop.mode for loop in loops_in(self.phases)}
 
     def with_bodies(self, change: Callable[[Body], Body]) -> Procedure:
         return replace(self, phases=tuple(Section(phase.title, change(phase.body)) for phase in self.phases))
@@ -128,6 +133,42 @@ def expressions_of(statement: Statement) -> tuple[Node, ...]:
         case If():
             return (statement.condition,)
     return ()
+
+
+def loops_in(body: Body) -> list[For]:
+    return [statement for statement in statements_in(body) if isinstance(statement, For)]
+
+
+def writes_in(body: Body) -> list[Write]:
+    return [write for statement in statements_in(body) if isinstance(statement, Store) for write in statement.writes]
+
+
+def loads_of(body: Body) -> list[Node]:
+    return loads_in(tuple(node for statement in statements_in(body) for node in expressions_of(statement)))
+
+
+def arrays_read(body: Body) -> set[Array]:
+    return {load.argument(Array) for load in loads_of(body)}
+
+
+def arrays_written(body: Body) -> set[Array]:
+    return {write.array for write in writes_in(body)}
+
+
+def nest_of(body: Body, modes: Collection[Mode]) -> tuple[list[For], Body]:
+    """The loops of these modes that a body consists of, one directly inside another, and what is inside them."""
+    loops: list[For] = []
+    while len(body) == 1 and isinstance(loop := body[0], For) and loop.mode in modes:
+        loops.append(loop)
+        body = loop.body
+    return loops, body
+
+
+def inside(wrappers: Sequence[For | If], body: Body) -> Body:
+    """`body` within these loops or tests, outermost first, in place of their own."""
+    for wrapper in reversed(wrappers):
+        body = (replace(wrapper, body=body),)
+    return body
 
 
 def with_inner(statement: Statement, change: Callable[[Body], Body]) -> Statement:
@@ -164,6 +205,45 @@ def map_expressions(body: Body, change: Transform) -> Body:
     return tuple(result)
 
 
+def replace_statements(body: Body, kind: type[Kind], change: Callable[[Kind], Iterable[Statement] | None]) -> Body:
+    """Replace each statement of one kind by what `change` gives for it. Where that is None, look inside it instead."""
+    result: list[Statement] = []
+
+    def inner(body: Body) -> Body:
+        return replace_statements(body, kind, change)
+
+    for statement in body:
+        new = change(statement) if isinstance(statement, kind) else None
+        result += (with_inner(statement, inner),) if new is None else new
+    return tuple(result)
+
+
+def map_writes(body: Body, change: Callable[[Write], Write]) -> Body:
+    return replace_statements(body, Store, lambda store: [Store(tuple(map(change, store.writes)))])
+
+
+def with_arrays(body: Body, moved: dict[Array, Array], place: Callable[[Array, Index], Index] | None = None) -> Body:
+    """Statements that use other arrays. `place` gives an element's new index from its old array and index."""
+    if not moved:
+        return body
+
+    def element(array: Array, index: Index) -> Index:
+        rank = len(array.shape)  # a load's mask comes after its index
+        return (*place(array, index[:rank]), *index[rank:]) if place else index
+
+    def move_load(load: Node) -> Node | None:
+        array = load.argument(Array)
+        return moved[array].load(*element(array, load.inputs)) if array in moved else None
+
+    def move_write(write: Write) -> Write:
+        if write.array not in moved:
+            return write
+        return write._replace(array=moved[write.array], position=element(write.array, write.position))
+
+    body = map_writes(map_expressions(body, load_rewriter(move_load)), move_write)
+    return replace_statements(body, Allocate, lambda old: [Allocate(moved.get(old.array, old.array))])
+
+
 def task_loop(phase: Section) -> For | None:
     """The loop whose iterations a phase shares among the cores, if it has one."""
     first = phase.body[0] if phase.body else None
@@ -174,10 +254,8 @@ def check_procedure(procedure: Procedure) -> None:
     """Raise InvalidProgram unless every expression is well typed and uses only axes and arrays that are in scope."""
     _check_body(procedure.phases, frozenset(), {*procedure.arrays, STATUS})
     for phase in procedure.phases:
-        body = phase.body
-        while len(body) == 1 and isinstance(loop := body[0], For) and loop.mode is Mode.CORES:
-            body = loop.body
-        if any(isinstance(inner, For) and inner.mode is Mode.CORES for inner in statements_in(body)):
+        _, inner = nest_of(phase.body, [Mode.CORES])
+        if any(loop.mode is Mode.CORES for loop in loops_in(inner)):
             raise InvalidProgram(f"a loop over cores is not the whole of {phase.title}, so it would not become tasks")
 
 

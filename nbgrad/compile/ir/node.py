@@ -5,6 +5,7 @@ Nodes are immutable and interned: two that are built alike are the same object, 
 
 from __future__ import annotations
 
+import math
 import struct
 import zlib
 from collections import deque
@@ -357,6 +358,16 @@ def constant(number: Number, dtype: DType = INDEX, shape: Shape = ()) -> Node:
 def iota(lanes: int) -> Node:
     """The vector 0, 1, 2, … of indices."""
     return Node(Op.IOTA, INDEX, (), None, (lanes,))
+
+
+def lanes_of(node: Node) -> int:
+    """How many lanes a vector has. A scalar has one."""
+    return node.shape[0] if node.shape else 1  # type: ignore[return-value]
+
+
+def points(axes: Iterable[Axis]) -> int:
+    """How many iterations some nested loops have, at most."""
+    return math.prod([axis.limit for axis in axes])
 
 
 TRUE, FALSE, ZERO = constant(True, BOOL), constant(False, BOOL), constant(0)

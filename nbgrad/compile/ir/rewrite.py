@@ -68,7 +68,7 @@ class Rules:
         return {rule.__name__: equation_of(rule) for rules in self.by_op.values() for rule in rules}
 
 
-def equation_of(rule: Rule) -> str:
+def equation_of(rule: Callable[..., object]) -> str:
     return (rule.__doc__ or "").strip().partition("\n")[0]
 
 
@@ -155,6 +155,13 @@ class Rewriter:
             self.log.record(rule.__name__, equation_of(rule), old, new, rule)
 
 
+def load_rewriter(rule: Rule) -> Rewriter:
+    """Applies one function to every LOAD, once, and logs no steps."""
+    rules = Rules(once=True)
+    rules.rule(Op.LOAD)(rule)
+    return Rewriter(rules, quiet=True)
+
+
 def _loop_error(waiting: dict[Node, tuple[Node, Rule]], repeated: Node | None) -> RewriteLoop:
     nodes = list(waiting)
     cycle = deque(nodes, maxlen=100) if repeated is None else nodes[nodes.index(repeated) :]
@@ -166,7 +173,7 @@ def _loop_error(waiting: dict[Node, tuple[Node, Rule]], repeated: Node | None) -
 
 
 class Substitution:
-    """Replaces axes by expressions that do not mention them, and tidies what changes with some rules.
+    """Replaces axes by expressions that do not mention them, and simplifies what changes with some rules.
 
     It never enters an expression that does not depend on those axes, which keeps unrolling cheap.
     """

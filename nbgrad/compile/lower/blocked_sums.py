@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from itertools import groupby
 
 from nbgrad.compile.ir.combiner import SUM
-from nbgrad.compile.ir.kernel import Kernel, Loop, Mode, Stage
-from nbgrad.compile.ir.node import Role
+from nbgrad.compile.ir.kernel import Kernel, Loop, Mode
+from nbgrad.compile.ir.node import Role, points
 from nbgrad.compile.opts.axes import split
 
 #: One accumulator takes up to LONGEST terms. A longer sum is cut into blocks of about BLOCK, and so on up.
@@ -27,7 +26,7 @@ def nest_long_sums(kernel: Kernel) -> Kernel:
 
 
 def _terms(run: list[Loop]) -> int:
-    return math.prod(loop.axis.limit for loop in run)
+    return points(loop.axis for loop in run)
 
 
 def _nest(kernel: Kernel, name: str, run: list[Loop]) -> Kernel:
@@ -44,11 +43,6 @@ def _nest(kernel: Kernel, name: str, run: list[Loop]) -> Kernel:
             cut = cut if amount > 1 or cut == len(run) - 1 else cut + 1
             first, run = run[cut], run[:cut]
         stage = kernel.stage_named(name)
-        kernel = kernel.with_stage(stage, _opening_block(stage, first))
+        loops = tuple(loop._replace(opens_block=True) if loop == first else loop for loop in stage.loops)
+        kernel = kernel.with_stage(stage, replace(stage, loops=loops))
     return kernel
-
-
-def _opening_block(stage: Stage, first: Loop) -> Stage:
-    return replace(
-        stage, loops=tuple(loop._replace(opens_block=True) if loop == first else loop for loop in stage.loops)
-    )

@@ -47,12 +47,13 @@ def _protection(facts: tuple[LinearForm, ...], lane: Axis | None) -> Rules:
         index, tests = list(load.inputs), []
         for at, (position, size) in enumerate(zip(load.inputs, array.shape, strict=True)):
             last = simplify_index(index_of(size) - 1)
-            if not is_nonnegative(linear_form(last - position), usable):
-                tests += [position <= last] if lane in position.axes else []
-                index[at] = index[at] if lane in position.axes else index[at].apply(Op.MIN, last)
-            if not is_nonnegative(linear_form(index[at]), usable):
-                tests += [position >= 0] if lane in position.axes else []
-                index[at] = index[at] if lane in position.axes else index[at].apply(Op.MAX, 0)
+            may_overrun = not is_nonnegative(linear_form(last - position), usable)
+            if lane in position.axes:
+                tests += [position <= last] if may_overrun else []
+                tests += [] if is_nonnegative(linear_form(position), usable) else [position >= 0]
+            else:
+                clamped = position.apply(Op.MIN, last) if may_overrun else position
+                index[at] = clamped if is_nonnegative(linear_form(clamped), usable) else clamped.apply(Op.MAX, 0)
         return array.load(*index, all_of(map(simplify_index, tests))) if tests else array.load(*index)
 
     return rules

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from nbgrad.compile.ir.kernel import Array, Mode
-from nbgrad.compile.ir.loops import Body, For, If, Let, Statement, Store, expressions_of, statements_in
+from nbgrad.compile.ir.loops import Body, For, If, Let, Statement, expressions_of, writes_in
 from nbgrad.compile.ir.node import Node, walk
 from nbgrad.compile.ir.op import Op
 
@@ -28,29 +28,18 @@ def hoist(body: Body) -> Body:
 
 
 def _hoist(body: Body, loop: For | None, scopes: list[_Scope], depths: dict[Node, int]) -> Body:
-    last_write = {
-        write.array: number
-        for number, statement in enumerate(body)
-        for store in statements_in((statement,))
-        if isinstance(store, Store)
-        for write in store.writes
-    }
+    last_write = {write.array: at for at, statement in enumerate(body) for write in writes_in((statement,))}
     loops = (scopes[-1].loops if scopes else {}) | ({loop.axis.node: len(scopes)} if loop else {})
     scope = _Scope(loops, scopes[-1].floor if loop and loop.mode is Mode.SERIAL else len(scopes), last_write)
     scopes = [*scopes, scope]
     for scope.at, statement in enumerate(body):
         _name_values(expressions_of(statement), scopes, depths)
         if isinstance(statement, For):
-            statement = For(
-                statement.axis,
-                statement.start,
-                statement.stop,
-                statement.mode,
-                _hoist(statement.body, statement, scopes, depths),
-            )
+            inner = _hoist(statement.body, statement, scopes, depths)
+            statement = For(statement.axis, statement.start, statement.stop, statement.mode, inner)
         elif isinstance(statement, If):
-            chosen, otherwise = (_hoist(one, None, scopes, depths) for one in (statement.body, statement.otherwise))
-            statement = If(statement.condition, chosen, otherwise)
+            chosen = _hoist(statement.body, None, scopes, depths)
+            statement = If(statement.condition, chosen, _hoist(statement.otherwise, None, scopes, depths))
         scope.statements.append(statement)
     for node in scope.named:
         del depths[node]
@@ -67,12 +56,9 @@ def _name_values(roots: tuple[Node, ...], scopes: list[_Scope], depths: dict[Nod
             found[node] = depths.get(node, loops.get(node, 0))
             continue
         depth = max(floor, *map(found.__getitem__, node.inputs))
-        while (
-            node.op is Op.READ
-            and depth < nowhere
-            and scopes[depth].last_write.get(node.argument(Array), -1) >= scopes[depth].at
-        ):
-            depth += 1
+        if node.op is Op.READ:
+            while depth < nowhere and scopes[depth].last_write.get(node.argument(Array), -1) >= scopes[depth].at:
+                depth += 1
         found[node] = depth
         if depth < nowhere:
             depths[node] = depth

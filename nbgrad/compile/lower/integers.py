@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 
 from nbgrad.compile.ir.dtype import INDEX, INT32, Family
-from nbgrad.compile.ir.loops import Body, Statement, Store, with_inner
+from nbgrad.compile.ir.kernel import Write
+from nbgrad.compile.ir.loops import Body, map_writes
 from nbgrad.compile.ir.node import Node, constant
 from nbgrad.compile.ir.op import COMPARISONS, Op
 from nbgrad.compile.ir.rewrite import Rules
@@ -25,9 +26,9 @@ def divide_by_truncating(node: Node) -> Node | None:
     is_zero = divisor.apply(Op.EQ, 0)
     divisor = divisor if divisor.bounds.low > 0 else is_zero.where(1, divisor)
     remainder = dividend.apply(Op.REM, divisor)
-    rounded_up = (
-        (remainder < 0) if divisor.bounds.low > 0 else remainder.apply(Op.NE, 0) & ((remainder < 0) ^ (divisor < 0))
-    )
+    rounded_up = remainder < 0
+    if divisor.bounds.low <= 0:
+        rounded_up = remainder.apply(Op.NE, 0) & (rounded_up ^ (divisor < 0))
     if node.op is Op.MOD:
         return rounded_up.where(remainder + divisor, remainder)
     quotient = dividend.apply(raw, divisor) - rounded_up.cast(INDEX)
@@ -64,9 +65,8 @@ def _narrow(index: Node) -> Node:
         return index.inputs[0].cast(INT32)
     if not index.shape or not all(_fits(operand) for operand in index.inputs if operand.dtype is INDEX):
         return index.cast(INT32)
-    return Node(
-        index.op, INT32, tuple(_narrow(x) if x.dtype is INDEX else x for x in index.inputs), index.arg, index.shape
-    )
+    operands = tuple(_narrow(operand) if operand.dtype is INDEX else operand for operand in index.inputs)
+    return Node(index.op, INT32, operands, index.arg, index.shape)
 
 
 @widths.rule(Op.CAST, Op.READ, *COMPARISONS)
@@ -82,14 +82,7 @@ def use_narrow_lanes(node: Node) -> Node | None:
 def narrow_offsets(body: Body) -> Body:
     """Give a scattered store its lanes' offsets in 32 bits, where they fit."""
 
-    def narrowed(statement: Statement) -> Statement:
-        if not isinstance(statement, Store):
-            return with_inner(statement, narrow_offsets)
-        return Store(
-            tuple(
-                w._replace(position=tuple(_narrow(x) if x.shape and _fits(x) else x for x in w.position))
-                for w in statement.writes
-            )
-        )
+    def narrowed(write: Write) -> Write:
+        return write._replace(position=tuple(_narrow(at) if at.shape and _fits(at) else at for at in write.position))
 
-    return tuple(map(narrowed, body))
+    return map_writes(body, narrowed)

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import replace
-
 from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import Array, Memory, Mode, Write
 from nbgrad.compile.ir.linear import LinearForm, linear_form
-from nbgrad.compile.ir.loops import Body, For, If, Section, Statement, Store, map_expressions, with_inner
-from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, all_of, constant, iota
+from nbgrad.compile.ir.loops import (
+    Body,
+    For,
+    If,
+    Section,
+    Statement,
+    Store,
+    map_expressions,
+    nest_of,
+    replace_statements,
+    with_inner,
+)
+from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, all_of, constant, iota, points
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.rewrite import Rewriter, Rules, Substitution
 from nbgrad.compile.rules.algebra import simplify
@@ -41,13 +49,10 @@ def _flatten_writes(body: Body) -> Body:
 
 
 def vectorize(body: Body) -> Body:
-    result: list[Statement] = []
-    for statement in body:
-        if isinstance(statement, For) and statement.mode is Mode.VECTOR:
-            result += _widen(statement.body, statement.axis, TRUE)
-        else:
-            result.append(with_inner(statement, vectorize))
-    return tuple(result)
+    def widen_loop(loop: For) -> Body | None:
+        return _widen(loop.body, loop.axis, TRUE) if loop.mode is Mode.VECTOR else None
+
+    return replace_statements(body, For, widen_loop)
 
 
 def _widen(body: Body, axis: Axis, mask: Node) -> Body:
@@ -112,16 +117,13 @@ def unroll(body: Body) -> Body:
 
 
 def number_tasks(body: Body) -> Body:
-    loops: list[For] = []
-    while len(body) == 1 and isinstance(loop := body[0], For) and loop.mode is Mode.CORES:
-        loops.append(loop)
-        body = loop.body
+    loops, inner = nest_of(body, [Mode.CORES])
     if not loops or (len(loops) == 1 and loops[0].stop.is_constant):
-        return (replace(loops[0], body=body),) if loops else body
+        return body
     # Each axis is left as a loop of one iteration, which names its position. The count of tasks is fixed when the
     # kernel is built, so one that lies beyond a variable extent has no iteration at all.
-    task = Axis("task", math.prod(loop.axis.limit for loop in loops))
-    rest = task.node
+    task = Axis("task", points(loop.axis for loop in loops))
+    rest, body = task.node, inner
     for loop in reversed(loops):
         start, rest = simplify_index(rest % loop.axis.limit), rest // loop.axis.limit
         body = (For(loop.axis, start, simplify_index((start + 1).apply(Op.MIN, loop.stop)), Mode.SERIAL, body),)

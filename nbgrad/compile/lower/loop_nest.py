@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count, takewhile
 
@@ -12,7 +11,7 @@ from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import STATUS, Array, Guard, Kernel, Loop, Memory, Mode, Stage, Tail, Write
 from nbgrad.compile.ir.linear import linear_form
 from nbgrad.compile.ir.loops import Allocate, Body, For, If, Procedure, Section, Store
-from nbgrad.compile.ir.node import ZERO, Axis, Node, Role, all_of, walk
+from nbgrad.compile.ir.node import ZERO, Axis, Node, Role, all_of, points, walk
 from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter, Substitution
 from nbgrad.compile.ir.size import index_of
 from nbgrad.compile.rules.algebra import simplify
@@ -55,11 +54,8 @@ def _until_reducing(loops: Sequence[Loop]) -> tuple[Sequence[Loop], Sequence[Loo
 
 def _assign(targets: Iterable[Node], values: Iterable[Node]) -> Body:
     """Make each of these loads' elements hold a value."""
-    return (
-        Store(
-            tuple(Write(load.argument(Array), load.inputs, value) for load, value in zip(targets, values, strict=True))
-        ),
-    )
+    pairs = zip(targets, values, strict=True)
+    return (Store(tuple(Write(load.argument(Array), load.inputs, value) for load, value in pairs)),)
 
 
 def _guarded(guards: Iterable[Guard], body: Body) -> Body:
@@ -144,12 +140,11 @@ class _Builder:
             and not _would_part_warp(stage, guard)
         ]
         if deeper:
-            step = self.accumulate(
-                stage,
-                deeper,
-                inner,
-                lambda part, sums: self.loops(part, _assign(totals, fold.combiner.join(totals, sums))),
-            )
+
+            def add_to_totals(part: Sequence[Loop], sums: Values) -> Body:
+                return self.loops(part, _assign(totals, fold.combiner.join(totals, sums)))
+
+            step = self.accumulate(stage, deeper, inner, add_to_totals)
         else:
             step = _assign(totals, fold.combiner.join(totals, fold.values))
         start = self.loops(tile, _assign(totals, fold.identity))
@@ -167,7 +162,7 @@ class _Builder:
         if self.target.has_threads:  # whose registers cannot be indexed
             return (Section("epilogue", self.loops(tile, self.write(stage, totals), guards)),)
         loops = _in_output_order(stage, tile)
-        copies = math.prod(loop.axis.limit for loop in tile if loop.mode is Mode.UNROLLED)
+        copies = points(loop.axis for loop in tile if loop.mode is Mode.UNROLLED)
         cost = sum(COSTS[node.op] for node in walk(stage.results) if node.dtype is not INDEX)
         spill: Body = ()
         if copies > 4 and (guards or loops != list(tile) or copies * cost > _LIGHT_EPILOGUE):
@@ -221,12 +216,8 @@ def _in_output_order(stage: Stage, tile: Sequence[Loop]) -> list[Loop]:
     write = stage.writes[0]
     address = linear_form(write.array.address(write.position))
     along = next((loop for loop in tile if address.stride(loop.axis) == 1), None)
-    if (
-        along is None
-        or along.mode is not Mode.UNROLLED
-        or tile[-1].mode is not Mode.VECTOR
-        or stage.threads
-        or not 4 <= along.axis.limit <= 16
-    ):
+    if along is None or along.mode is not Mode.UNROLLED or not 4 <= along.axis.limit <= 16:
+        return list(tile)
+    if tile[-1].mode is not Mode.VECTOR or stage.threads:
         return list(tile)
     return [*(Loop(loop.axis) for loop in tile if loop != along), Loop(along.axis, Mode.VECTOR)]

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nbgrad.compile.ir.dtype import INDEX
-from nbgrad.compile.ir.indices import simplify_index
+from nbgrad.compile.ir.indices import known_choice, simplify_index
 from nbgrad.compile.ir.kernel import Array, Mode, Transform, loads_in
-from nbgrad.compile.ir.linear import LinearForm, is_index_comparison, is_nonnegative, linear_form, margin
+from nbgrad.compile.ir.linear import LinearForm, is_index_comparison, is_nonnegative, margin
 from nbgrad.compile.ir.loops import (
     Body,
     For,
@@ -21,6 +21,8 @@ from nbgrad.compile.ir.loops import (
     Statement,
     Store,
     expressions_of,
+    inside,
+    loops_in,
     map_expressions,
     statements_in,
     with_inner,
@@ -54,13 +56,14 @@ def _loop(loop: For, peels: int) -> Body:
         return ()
     if trips.equals(1) and loop.mode is not Mode.THREADS:  # such a loop also says that every thread runs its body
         return resolve_tails(map_expressions(loop.body, Substitution({loop.axis: loop.start}, simplify_masks)), peels)
-    for test in _peelable(loop.body) if loop.mode is Mode.SERIAL and peels else ():
-        whole = _at_worst(test, loop.body)
-        if whole is not None and (cut := _iterations_while(whole, loop.axis)) is not None:
-            cut = simplify_index(cut.apply(Op.MAX, loop.start).apply(Op.MIN, loop.stop))
-            main = replace(loop, stop=cut, body=_settled(map_expressions(loop.body, assuming([whole])), [test]))
-            tail = replace(loop, start=cut, body=_settled(loop.body, [test]))
-            return resolve_tails((main, tail), peels - 1)
+    if loop.mode is Mode.SERIAL and peels:
+        for test in _peelable(loop.body):
+            whole = _at_worst(test, loop.body)
+            if whole is not None and (cut := _iterations_while(whole, loop.axis)) is not None:
+                cut = simplify_index(cut.apply(Op.MAX, loop.start).apply(Op.MIN, loop.stop))
+                main = replace(loop, stop=cut, body=_settled(map_expressions(loop.body, assuming([whole])), [test]))
+                tail = replace(loop, start=cut, body=_settled(loop.body, [test]))
+                return resolve_tails((main, tail), peels - 1)
     return (replace(loop, body=resolve_tails(loop.body, peels)),)
 
 
@@ -72,14 +75,10 @@ def _shortened(loop: For) -> For | None:
         body = test.body
         if is_index_comparison(test.condition):
             slack = margin(test.condition)
-            stop = _iterations_while(slack, loop.axis)
-            start = _iterations_while(slack.scaled(-1).shifted(-1), loop.axis)
-            for wrapper in reversed(wrappers) if stop is not None or start is not None else ():
-                body = (replace(wrapper, body=body),)
-            if stop is not None:
-                return replace(loop, stop=simplify_index(loop.stop.apply(Op.MIN, stop)), body=body)
-            if start is not None:
-                return replace(loop, start=simplify_index(loop.start.apply(Op.MAX, start)), body=body)
+            if (stop := _iterations_while(slack, loop.axis)) is not None:
+                return replace(loop, stop=simplify_index(loop.stop.apply(Op.MIN, stop)), body=inside(wrappers, body))
+            if (start := _iterations_while(slack.scaled(-1).shifted(-1), loop.axis)) is not None:
+                return replace(loop, start=simplify_index(loop.start.apply(Op.MAX, start)), body=inside(wrappers, body))
         wrappers.append(test)
     return None
 
@@ -89,7 +88,7 @@ def _iterations_while(slack: LinearForm, axis: Axis) -> Node | None:
     stride = slack.stride(axis)
     if stride is None or stride >= 0:
         return None
-    return simplify_index(slack.plus(LinearForm({axis.node: stride}), -1).node // -stride + 1)
+    return simplify_index(slack.without(axis.node).node // -stride + 1)
 
 
 def _section(body: Body, peels: int) -> Body:
@@ -129,26 +128,23 @@ def _masks(body: Body) -> list[Node]:
 
 def _at_worst(test: Node, body: Body) -> LinearForm | None:
     """A test's least margin over the vector, unrolled and thread loops in `body`, if it depends on no others there."""
-    loops = [
-        statement for statement in statements_in(body) if isinstance(statement, For) and statement.axis in test.axes
-    ]
+    loops = [loop for loop in loops_in(body) if loop.axis in test.axes]
     slack = margin(test)
     if not loops or any(loop.mode not in (Mode.VECTOR, Mode.UNROLLED, Mode.THREADS) for loop in loops):
         return None
     for axis in {loop.axis for loop in loops}:
         if (stride := slack.stride(axis)) is None:
             return None
-        slack = (
-            slack.plus(LinearForm({axis.node: stride}), -1).shifted(min(stride, 0) * (axis.limit - 1))
-            if stride
-            else slack
-        )
+        slack = slack.without(axis.node).shifted(min(stride, 0) * (axis.limit - 1))
     return slack
 
 
 def _settled(body: Body, tests: list[Node]) -> Body:
     """Statements in which these tests are not to be peeled again."""
-    marked = (replace(one, peel=False) if isinstance(one, If) and one.condition in tests else one for one in body)
+    marked = (
+        replace(statement, peel=False) if isinstance(statement, If) and statement.condition in tests else statement
+        for statement in body
+    )
     return tuple(with_inner(statement, lambda inner: _settled(inner, tests)) for statement in marked)
 
 
@@ -177,9 +173,6 @@ def assuming(facts: Sequence[LinearForm]) -> Transform:
     @rules.rule(Op.MIN, Op.MAX)
     def known_extreme(node: Node) -> Node | None:
         """min(a, b) → a and max(a, b) → b, where the loops around it make sure that a ≤ b"""
-        for small, large in (node.inputs, node.inputs[::-1]) if node.dtype is INDEX else ():
-            if is_nonnegative(linear_form(large).plus(linear_form(small), -1), facts):
-                return small if node.op is Op.MIN else large
-        return None
+        return known_choice(node, facts) if node.dtype is INDEX else None
 
     return Rewriter(rules + simplify_masks)

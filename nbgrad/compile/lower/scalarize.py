@@ -7,7 +7,7 @@ arithmetic, but no masks or gathers.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
 from nbgrad.compile.ir.dtype import BOOL
@@ -16,8 +16,8 @@ from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import Array, Memory, Write
 from nbgrad.compile.ir.linear import linear_form
 from nbgrad.compile.ir.log import carry_origins
-from nbgrad.compile.ir.loops import Body, If, Statement, Store, expressions_of, map_expressions, with_inner
-from nbgrad.compile.ir.node import FALSE, TRUE, Node, all_of, constant, walk
+from nbgrad.compile.ir.loops import Body, If, Statement, Store, expressions_of, map_expressions, replace_statements
+from nbgrad.compile.ir.node import FALSE, TRUE, Node, all_of, constant, lanes_of, walk
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter, Rules
 from nbgrad.compile.ir.size import index_of, product
@@ -26,32 +26,25 @@ from nbgrad.compile.target import Target
 
 
 def separate_lanes(body: Body, target: Target) -> Body:
-    body = _unmasked_where_safe(body) if target.gpu and target.gpu.lanes else body
-    return map_expressions(_Lanes(body, target).statements(body), Rewriter(masks))
+    if target.gpu and target.gpu.lanes:
+        body = replace_statements(body, Store, _unmasked_where_safe)
+    return map_expressions(replace_statements(body, Store, _Lanes(body, target).store), Rewriter(masks))
 
 
-def _unmasked_where_safe(body: Body) -> Body:
+def _unmasked_where_safe(store: Store) -> Body | None:
     """Padding masks a read only to keep it inside its array. Nearly everywhere the whole vector is inside anyway."""
-    result: list[Statement] = []
-    for statement in body:
-        if isinstance(statement, Store) and not any(write.mask.axes for write in statement.writes):
-            written, whole, tests = {write.array for write in statement.writes}, {}, []
-            for read in (node for node in walk(expressions_of(statement)) if node.op is Op.READ and node.shape):
-                (first, mask, *offsets), array = read.inputs, read.argument(Array)
-                if (
-                    mask.axes
-                    and not offsets
-                    and array not in written
-                    and not any(x.op is Op.READ for x in walk([first]))
-                ):
-                    whole[read] = read.with_inputs((first, TRUE))
-                    tests += [first >= 0, first + _count(read) <= index_of(product(array.shape))]
-            if whole:
-                fast = map_expressions((statement,), Rewriter(NO_RULES, whole))
-                result.append(If(Rewriter(simplify, quiet=True)(all_of(tests)), fast, (statement,)))
-                continue
-        result.append(with_inner(statement, _unmasked_where_safe))
-    return tuple(result)
+    if any(write.mask.axes for write in store.writes):
+        return None
+    written, whole, tests = {write.array for write in store.writes}, {}, []
+    for read in (node for node in walk(expressions_of(store)) if node.op is Op.READ and node.shape):
+        (first, mask, *offsets), array = read.inputs, read.argument(Array)
+        if mask.axes and not offsets and array not in written and not any(x.op is Op.READ for x in walk([first])):
+            whole[read] = read.with_inputs((first, TRUE))
+            tests += [first >= 0, first + lanes_of(read) <= index_of(product(array.shape))]
+    if not whole:
+        return None
+    fast = map_expressions((store,), Rewriter(NO_RULES, whole))
+    return (If(Rewriter(simplify, quiet=True)(all_of(tests)), fast, (store,)),)
 
 
 masks = Rules(once=True)
@@ -70,7 +63,7 @@ def pack(values: list[Node]) -> Node:
     """The vector of these scalars."""
     first = values[0]
     whole = first.inputs[0] if first.op is Op.LANE else None
-    if whole is not None and values == [_lane_of(whole, at) for at in range(_count(whole))]:
+    if whole is not None and values == [_lane_of(whole, at) for at in range(lanes_of(whole))]:
         return whole
     return first if len(values) == 1 else Node(Op.PACK, first.dtype, tuple(values), None, (len(values),))
 
@@ -79,28 +72,19 @@ def _lane_of(vector: Node, at: int) -> Node:
     return Node(Op.LANE, vector.dtype, (vector,), at)
 
 
-def _count(node: Node) -> int:
-    return node.shape[0] if node.shape else 1  # type: ignore[return-value]
-
-
 class _Lanes:
     def __init__(self, body: Body, target: Target) -> None:
         self.private = {array for array in allocated(body) if array.memory is not Memory.SHARED}
         self.native, self.load_bytes = (target.gpu.lanes, target.gpu.load_bytes) if target.gpu else ((), 0)
         self.scalars: dict[int, dict[Node, Node]] = defaultdict(dict)  # for each lane, what each node is there
         self.vectors: dict[Node, Node] = {}
-        self.tidy = Rewriter(simplify, quiet=True)
+        self.simplify = Rewriter(simplify, quiet=True)
 
-    def statements(self, body: Body) -> Body:
-        result: list[Statement] = []
-        for statement in body:
-            if not isinstance(statement, Store):
-                result.append(with_inner(statement, self.statements))
-            elif self.needs_tests(statement.writes[0]):
-                result += self.lane_by_lane(statement)
-            elif writes := tuple(part for write in statement.writes for part in self.writes(write)):
-                result.append(Store(writes))
-        return tuple(result)
+    def store(self, store: Store) -> Iterable[Statement]:
+        if self.needs_tests(store.writes[0]):
+            return self.lane_by_lane(store)
+        writes = tuple(part for write in store.writes for part in self.writes(write))
+        return [Store(writes)] if writes else []
 
     def needs_tests(self, write: Write) -> bool:
         """A lane that is masked out must read nothing, if another thread may be writing what it would read instead."""
@@ -143,7 +127,9 @@ class _Lanes:
         if array.dtype is BOOL or (array in self.private and not self.native):
             return 1
         first, size = linear_form(addresses[0]), array.dtype.itemsize
-        count = next((at for at, one in enumerate(addresses) if linear_form(one) != first.shifted(at)), len(addresses))
+        count = next(
+            (at for at, address in enumerate(addresses) if linear_form(address) != first.shifted(at)), len(addresses)
+        )
         aligned = (
             width
             for width in (2, 4, 8, 16)
@@ -167,7 +153,7 @@ class _Lanes:
         known = self.scalars[at]
         for node in walk([root], stop=lambda node: node in known or not node.shape or node.op in _CROSSING):
             if node not in known:
-                known[node] = self.tidy(self.scalar(node, at, known)) if node.shape else node
+                known[node] = self.simplify(self.scalar(node, at, known)) if node.shape else node
                 carry_origins(node, known[node])
         return known[root]
 
@@ -178,7 +164,7 @@ class _Lanes:
             case Op.PACK:
                 return node.inputs[at]
             case Op.SHUFFLE:
-                which, lane = divmod(node.argument(tuple)[at], _count(node))
+                which, lane = divmod(node.argument(tuple)[at], lanes_of(node))
                 return self.lane(node.inputs[which], lane)
             case Op.MMA:
                 a, b, c = node.inputs
@@ -186,10 +172,10 @@ class _Lanes:
                 return _lane_of(node.with_inputs(tuple(map(pack, fragments))), at)
             case Op.READ:
                 first, mask, *offsets = node.inputs
-                places = [(self.address((first, *offsets), n), self.lane(mask, n)) for n in range(_count(node))]
+                places = [(self.address((first, *offsets), n), self.lane(mask, n)) for n in range(lanes_of(node))]
                 reads = self.joined([Node(Op.READ, node.dtype, place, node.arg) for place in places])
                 for lane, read in enumerate(reads):
-                    self.scalars[lane][node] = self.tidy(read)
+                    self.scalars[lane][node] = self.simplify(read)
                 return reads[at]
         return Node(node.op, node.dtype, tuple(known[operand] for operand in node.inputs), node.arg)
 
@@ -202,7 +188,7 @@ class _Lanes:
             if not node.shape or (node.op is Op.READ and node.inputs[1:] == (TRUE,)):
                 known[node] = node
             elif node.op in (Op.READ, Op.IOTA):
-                known[node] = pack([self.lane(node, at) for at in range(_count(node))])
+                known[node] = pack([self.lane(node, at) for at in range(lanes_of(node))])
             else:
                 known[node] = node.with_inputs(tuple(known[operand] for operand in node.inputs))
             carry_origins(node, known[node])

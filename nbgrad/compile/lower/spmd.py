@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import groupby
+from typing import TypeVar
 
 from nbgrad.compile.ir.grid import BLOCK_NAMES, THREAD_NAME
 from nbgrad.compile.ir.kernel import Array, Kernel, Memory, Mode
@@ -20,32 +21,34 @@ from nbgrad.compile.ir.loops import (
     If,
     Section,
     Statement,
-    Store,
+    loops_in,
     map_expressions,
+    nest_of,
+    replace_statements,
     statements_in,
+    with_arrays,
     with_inner,
+    writes_in,
 )
 from nbgrad.compile.ir.matrix import WARP
-from nbgrad.compile.ir.node import ZERO, Axis, Node, constant
-from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.rewrite import Rewriter, Rules, Substitution
+from nbgrad.compile.ir.node import ZERO, Axis, Node, constant, points
+from nbgrad.compile.ir.rewrite import Substitution
 from nbgrad.compile.opts.axes import IllegalOpt
 from nbgrad.compile.rules.algebra import simplify
 from nbgrad.compile.target import Gpu, Target
 
+Item = TypeVar("Item")
+
 
 def number_threads(body: Body, kernel: Kernel, target: Target) -> Body:
     assert target.gpu
-    outer: list[For] = []
-    while len(body) == 1 and isinstance(loop := body[0], For) and loop.mode is Mode.BLOCKS:
-        outer.append(loop)
-        body = loop.body
-    used = {one.axis for one in statements_in(body) if isinstance(one, For)}
+    outer, body = nest_of(body, [Mode.BLOCKS])
+    used = {loop.axis for loop in loops_in(body)}
     stages = [stage for stage in kernel.stages if not used.isdisjoint(stage.threads)]
     teams = [stage.threads for stage in stages]
     unit = WARP if any(stage.needs_whole_warps for stage in stages) else 1
-    thread = Axis(THREAD_NAME, -(-max(map(_count, teams), default=1) // unit) * unit)
-    sizes = {axis: _count(team) for team in teams for axis in team}
+    thread = Axis(THREAD_NAME, -(-max(map(points, teams), default=1) // unit) * unit)
+    sizes = {axis: points(team) for team in teams for axis in team}
     body = _for_one_thread(_keep_own_accumulators(body, set(sizes)), thread.node, sizes)
 
     # The grid is fixed when the kernel is built, so a block that lies beyond a variable extent does nothing.
@@ -57,23 +60,16 @@ def number_threads(body: Body, kernel: Kernel, target: Target) -> Body:
 
 def on_a_grid(body: Body, axes: Sequence[Axis], thread: Axis, positions: dict[Axis, Node], gpu: Gpu) -> Body:
     """One thread's program, inside the loops of a launch that has a block for each point of `axes`."""
-    grid = _grid(_count(axes), gpu)
-    block = sum((axis.node * _count(grid[:at]) for at, axis in enumerate(grid)), ZERO)
-    if _count(grid) > _count(axes):
-        body = (If(block < _count(axes), body),)
+    grid = _grid(points(axes), gpu)
+    block = sum((axis.node * points(grid[:at]) for at, axis in enumerate(grid)), ZERO)
+    if points(grid) > points(axes):
+        body = (If(block < points(axes), body),)
     positions = positions_in(axes, block) | positions
-    body = (
-        For(
-            thread, ZERO, constant(thread.limit), Mode.THREADS, map_expressions(body, Substitution(positions, simplify))
-        ),
-    )
+    body = map_expressions(body, Substitution(positions, simplify))
+    body = (For(thread, ZERO, constant(thread.limit), Mode.THREADS, body),)
     for axis in grid:
         body = (For(axis, ZERO, constant(axis.limit), Mode.BLOCKS, body),)
     return body
-
-
-def _count(axes: Sequence[Axis]) -> int:
-    return math.prod(axis.limit for axis in axes)
 
 
 def _grid(blocks: int, gpu: Gpu) -> list[Axis]:
@@ -90,7 +86,7 @@ def _grid(blocks: int, gpu: Gpu) -> list[Axis]:
 
 def positions_in(axes: Sequence[Axis], number: Node) -> dict[Axis, Node]:
     """Each of some nested loops' position, in their iteration with this number."""
-    quotients = {axis: number // _count(axes[at + 1 :]) for at, axis in enumerate(axes)}
+    quotients = {axis: number // points(axes[at + 1 :]) for at, axis in enumerate(axes)}
     return {axis: quotient if axis == axes[0] else quotient % axis.limit for axis, quotient in quotients.items()}
 
 
@@ -111,8 +107,8 @@ def _for_one_thread(body: Body, thread: Node, sizes: dict[Axis, int]) -> Body:
 
 def _involves_every_thread(statement: Statement) -> bool:
     return isinstance(statement, Allocate) or any(
-        isinstance(one, Barrier) or (isinstance(one, For) and one.mode is Mode.THREADS)
-        for one in statements_in((statement,))
+        isinstance(inner, Barrier) or (isinstance(inner, For) and inner.mode is Mode.THREADS)
+        for inner in statements_in((statement,))
     )
 
 
@@ -121,40 +117,21 @@ def _by_the_first(count: int, thread: Node, body: Body) -> Body:
 
 
 def _without_thread_loops(body: Body) -> Body:
-    opened = (with_inner(statement, _without_thread_loops) for statement in body)
-    return tuple(
-        Section(one.axis.name, one.body) if isinstance(one, For) and one.mode is Mode.THREADS else one for one in opened
-    )
+    def opened(loop: For) -> Body | None:
+        return (Section(loop.axis.name, _without_thread_loops(loop.body)),) if loop.mode is Mode.THREADS else None
+
+    return replace_statements(body, For, opened)
 
 
 def _keep_own_accumulators(body: Body, threads: set[Axis]) -> Body:
     """acc[thread, i] → acc[i]"""
     dropped: dict[Array, set[int]] = {}
-    for store in (one for one in statements_in(body) if isinstance(one, Store)):
-        for write in (write for write in store.writes if write.array.memory is Memory.ACCUMULATOR):
-            if found := {at for at, position in enumerate(write.position) if position.axes & threads}:
-                dropped[write.array] = found
+    for write in writes_in(body):
+        found = {at for at, position in enumerate(write.position) if position.axes & threads}
+        if found and write.array.memory is Memory.ACCUMULATOR:
+            dropped[write.array] = found
 
-    def own(array: Array, index: tuple[Node, ...] = ()) -> tuple[Array, tuple[Node, ...]]:
-        gone = dropped.get(array, ())
-        shape = tuple(size for at, size in enumerate(array.shape) if at not in gone)
-        return array._replace(shape=shape), tuple(position for at, position in enumerate(index) if at not in gone)
+    def kept(array: Array, items: tuple[Item, ...]) -> tuple[Item, ...]:
+        return tuple(item for at, item in enumerate(items) if at not in dropped[array])
 
-    def read_own(load: Node) -> Node:
-        array, index = own(load.argument(Array), load.inputs)
-        return array.load(*index)
-
-    def write_own(body: Body) -> Body:
-        result: list[Statement] = []
-        for statement in body:
-            if isinstance(statement, Allocate):
-                statement = Allocate(own(statement.array)[0])
-            elif isinstance(statement, Store):
-                places = [(write, *own(write.array, write.position)) for write in statement.writes]
-                statement = Store(tuple(write._replace(array=array, position=at) for write, array, at in places))
-            result.append(with_inner(statement, write_own))
-        return tuple(result)
-
-    rules = Rules(once=True)
-    rules.rule(Op.LOAD)(read_own)
-    return write_own(map_expressions(body, Rewriter(rules, quiet=True))) if dropped else body
+    return with_arrays(body, {array: array._replace(shape=kept(array, array.shape)) for array in dropped}, kept)

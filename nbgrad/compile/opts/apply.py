@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nbgrad.compile.ir.graph import InvalidProgram
 from nbgrad.compile.ir.kernel import Kernel, check_structure
 from nbgrad.compile.ir.log import record_step
-from nbgrad.compile.ir.rewrite import leaving_out
+from nbgrad.compile.ir.rewrite import equation_of, leaving_out
 from nbgrad.compile.opts import axes, masks, matrices, online, stages, streaming
 from nbgrad.compile.opts.axes import IllegalOpt
 
@@ -97,7 +97,7 @@ def apply_opt(kernel: Kernel, opt: Opt) -> Kernel:
         check_structure(result)
     except (IllegalOpt, InvalidProgram) as problem:
         raise IllegalOpt(f"cannot {_in_words(opt)}: {str(problem).rstrip('.')}.") from None
-    record_step(str(opt), (action.run.__doc__ or "").partition("\n")[0], kernel, result)
+    record_step(str(opt), equation_of(action.run), kernel, result)
     return result
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from itertools import count
 
 from nbgrad.compile.ir.combiner import SUM
 from nbgrad.compile.ir.indices import simplify_index
@@ -16,52 +17,6 @@ from nbgrad.compile.rules.algebra import simplify
 
 class IllegalOpt(ValueError):
     """An opt that cannot be read, or that would change what a kernel computes."""
-
-
-def find_loop(kernel: Kernel, name: str) -> tuple[Stage, Loop]:
-    """The loop with this name, and its stage."""
-    for stage in kernel.stages:
-        for loop in stage.loops:
-            if loop.axis.name == name:
-                return stage, loop
-    names = [axis.name for stage in kernel.stages for axis in stage.axes]
-    raise IllegalOpt(
-        f"there is no axis {name}. " + (f"The axes are {', '.join(names)}." if names else "This kernel has none.")
-    )
-
-
-def find_serial_loop(kernel: Kernel, name: str) -> tuple[Stage, Axis]:
-    stage, loop = find_loop(kernel, name)
-    if loop.mode is not Mode.SERIAL:
-        state = {Mode.UNROLLED: "unrolled", Mode.VECTOR: "vectorized", Mode.MATRIX: "tensorized"}.get(
-            loop.mode, f"bound to {loop.mode.value}"
-        )
-        raise IllegalOpt(f"{name} is already {state}. Do this before that.")
-    return stage, loop.axis
-
-
-def replace_axes(stage: Stage, values: Mapping[Axis, Node], loops: Mapping[Axis, tuple[Loop, ...]]) -> Stage:
-    """A stage in which some axes have these values, and their loops have given way to these loops."""
-    changed = stage.map(Substitution(values, simplify))
-    within = loops[stage.within][-1].axis if stage.within and loops.get(stage.within) else stage.within
-    return replace(
-        changed, loops=tuple(new for old in stage.loops for new in loops.get(old.axis, (old,))), within=within
-    )
-
-
-def replace_everywhere(kernel: Kernel, values: Mapping[Axis, Node], loops: Mapping[Axis, tuple[Loop, ...]]) -> Kernel:
-    """`replace_axes` in the stage that owns them, and in those that are placed inside it."""
-    touched = [not values.keys().isdisjoint(kernel.loops_around(stage.within) + stage.axes) for stage in kernel.stages]
-    stages = (
-        replace_axes(stage, values, loops) if touch else stage
-        for stage, touch in zip(kernel.stages, touched, strict=True)
-    )
-    return replace(kernel, stages=tuple(stages))
-
-
-def bare_name(axis: Axis) -> str:
-    """An axis's name without its stage's."""
-    return axis.name.rpartition(".")[2]
 
 
 MOST_LANES = 64
@@ -80,10 +35,8 @@ def split(kernel: Kernel, axis: str, amount: int, tail: str = "peel") -> Kernel:
         )
     if amount > max(whole.limit, 1 << 12):
         raise IllegalOpt(f"{axis} has only {whole.limit} iterations.")
-    outer, inner = (
-        Axis(f"{axis}0", ceiling_division(whole.extent, amount), whole.role),
-        Axis(f"{axis}1", amount, whole.role),
-    )
+    outer = Axis(f"{axis}0", ceiling_division(whole.extent, amount), whole.role)
+    inner = Axis(f"{axis}1", amount, whole.role)
     position = outer.node * amount + inner.node
     kernel = replace_everywhere(kernel, {whole: position}, {whole: (Loop(outer), Loop(inner))})
     inside = simplify_index(position < index_of(whole.extent))
@@ -120,9 +73,8 @@ def merge(kernel: Kernel, outer: str, inner: str) -> Kernel:
     if first.role is not second.role:
         raise IllegalOpt(f"{outer} is {first.role.value} and {inner} is {second.role.value}.")
     both, size = Axis(outer + bare_name(second), first.extent * second.extent, first.role), index_of(second.extent)
-    return replace_everywhere(
-        kernel, {first: both.node // size, second: both.node % size}, {first: (), second: (Loop(both),)}
-    )
+    values = {first: both.node // size, second: both.node % size}
+    return replace_everywhere(kernel, values, {first: (), second: (Loop(both),)})
 
 
 def unroll(kernel: Kernel, axis: str, amount: int | None = None, tail: str = "peel") -> Kernel:
@@ -162,19 +114,82 @@ def bind(kernel: Kernel, axis: str, to: str = "cores") -> Kernel:
     stage, found = find_serial_loop(kernel, axis)
     if to not in ("cores", "blocks", "threads"):
         raise IllegalOpt("an axis can be bound to a CPU's cores, or to a GPU's blocks or threads.")
-    mode, one = Mode(to), to.removesuffix("s")
+    mode, worker = Mode(to), to.removesuffix("s")
     if found.role is not Role.PARALLEL:
         amount = ", 2" if len(stage.axes_that_are(Role.REDUCING)) == 1 else ""
-        cure = f" factor({axis}{amount}) first gives each {one} its own partial result." if stage.fold else ""
+        cure = f" factor({axis}{amount}) first gives each {worker} its own partial result." if stage.fold else ""
         raise IllegalOpt(f"{axis} is {_why_not_parallel(stage, found)}.{cure}")
     if mode is Mode.THREADS:
         _require_constant(found, "split")
         return kernel.with_stage(stage, _with_mode(stage, found, mode))
     if stage.within:
-        raise IllegalOpt(f"{stage.name} is computed inside {stage.within.name}, by whichever {one} runs that.")
+        raise IllegalOpt(f"{stage.name} is computed inside {stage.within.name}, by whichever {worker} runs that.")
     bound = [loop for loop in stage.loops if loop.mode is mode]
     others = [loop for loop in stage.loops if loop.mode is not mode and loop.axis != found]
     return kernel.with_stage(stage, replace(stage, loops=(*bound, Loop(found, mode), *others)))
+
+
+# What all actions share.
+
+
+def find_loop(kernel: Kernel, name: str) -> tuple[Stage, Loop]:
+    """The loop with this name, and its stage."""
+    for stage in kernel.stages:
+        for loop in stage.loops:
+            if loop.axis.name == name:
+                return stage, loop
+    names = [axis.name for stage in kernel.stages for axis in stage.axes]
+    known = f"The axes are {', '.join(names)}." if names else "This kernel has none."
+    raise IllegalOpt(f"there is no axis {name}. {known}")
+
+
+def find_serial_loop(kernel: Kernel, name: str) -> tuple[Stage, Axis]:
+    stage, loop = find_loop(kernel, name)
+    if loop.mode is not Mode.SERIAL:
+        states = {Mode.UNROLLED: "unrolled", Mode.VECTOR: "vectorized", Mode.MATRIX: "tensorized"}
+        state = states.get(loop.mode, f"bound to {loop.mode.value}")
+        raise IllegalOpt(f"{name} is already {state}. Do this before that.")
+    return stage, loop.axis
+
+
+def replace_axes(stage: Stage, values: Mapping[Axis, Node], loops: Mapping[Axis, tuple[Loop, ...]]) -> Stage:
+    """A stage in which some axes have these values, and their loops have given way to these loops."""
+    changed = stage.map(Substitution(values, simplify))
+    within = loops[stage.within][-1].axis if stage.within and loops.get(stage.within) else stage.within
+    return replace(
+        changed, loops=tuple(new for old in stage.loops for new in loops.get(old.axis, (old,))), within=within
+    )
+
+
+def rename_axes(stage: Stage, names: Mapping[Axis, Axis]) -> Stage:
+    """A stage in which some axes have given way to others of the same extents, whose loops run in the same way."""
+    modes = {loop.axis: loop.mode for loop in stage.loops}
+    loops = {old: (Loop(new, modes.get(old, Mode.SERIAL)),) for old, new in names.items()}
+    return replace_axes(stage, {old: new.node for old, new in names.items()}, loops)
+
+
+def with_qualified_axes(stage: Stage) -> Stage:
+    """Only a kernel's last stage has axes with bare names. The `i` of a stage `total` is `total.i`."""
+    return rename_axes(stage, {axis: axis._replace(name=f"{stage.name}.{bare_name(axis)}") for axis in stage.axes})
+
+
+def replace_everywhere(kernel: Kernel, values: Mapping[Axis, Node], loops: Mapping[Axis, tuple[Loop, ...]]) -> Kernel:
+    """`replace_axes` in the stage that owns them, and in those that are placed inside it."""
+    stages = list(kernel.stages)
+    for at, stage in enumerate(kernel.stages):
+        if not values.keys().isdisjoint(kernel.loops_around(stage.within) + stage.axes):
+            stages[at] = replace_axes(stage, values, loops)
+    return replace(kernel, stages=tuple(stages))
+
+
+def unused_name(name: str, taken: Collection[str]) -> str:
+    """The first of name, name2, name3, … that is not taken."""
+    return next(numbered for n in count(1) if (numbered := name + (str(n) if n > 1 else "")) not in taken)
+
+
+def bare_name(axis: Axis) -> str:
+    """An axis's name without its stage's."""
+    return axis.name.rpartition(".")[2]
 
 
 def _split_first(kernel: Kernel, axis: str, amount: int | None, tail: str) -> tuple[Kernel, str]:

@@ -50,12 +50,13 @@ def _candidates(kernel: Kernel, stage: Stage, target: Target) -> Iterator[Opt]:
         yield Opt("merge", (outer, inner))
     for row, column in product(stage.axes_that_are(Role.PARALLEL), stage.axes_that_are(Role.REDUCING)):
         yield Opt("skip", (row.name, _SKIPPED_TILE, column.name, _SKIPPED_TILE))
-    for term in stage.axes_that_are(Role.REDUCING) if target.gpu else ():
-        yield Opt("rescale", (term.name, _SKIPPED_TILE))
-        for (row, column), depth in product(pairwise(stage.axes_that_are(Role.PARALLEL)), (8, 16)):
+    if target.gpu:
+        for term in stage.axes_that_are(Role.REDUCING):
+            yield Opt("rescale", (term.name, _SKIPPED_TILE))
             # Rounding to tf32 is not something that a search may slip in.
-            if operand_dtype(kernel, stage) is not FLOAT32 or (target.gpu and target.gpu.rounds_to_tf32):
-                yield Opt("tensorize", (row.name, column.name, term.name, depth))
+            if operand_dtype(kernel, stage) is not FLOAT32 or target.gpu.rounds_to_tf32:
+                for (row, column), depth in product(pairwise(stage.axes_that_are(Role.PARALLEL)), (8, 16)):
+                    yield Opt("tensorize", (row.name, column.name, term.name, depth))
     for load in stage.loads:
         # A copy pays only where each element is read more than once.
         layout = [axis.name for axis in stage.axes if axis in load.axes]

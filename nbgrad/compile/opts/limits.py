@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
-
 from nbgrad.compile.ir.grid import allocated, grid_of
 from nbgrad.compile.ir.kernel import Kernel, Memory, Mode, matrix_product
 from nbgrad.compile.ir.loops import Procedure
 from nbgrad.compile.ir.matrix import WARP, Matrix
+from nbgrad.compile.ir.node import points
 from nbgrad.compile.opts.axes import IllegalOpt
 from nbgrad.compile.target import Gpu, Target
 
@@ -28,7 +27,9 @@ def arguments_to_spare(procedure: Procedure, gpu: Gpu) -> int:
 def check_bindings(kernel: Kernel, target: Target) -> None:
     missing, cure = ((Mode.CORES,), "blocks or threads") if target.gpu else ((Mode.BLOCKS, Mode.THREADS), "cores")
     if kernel.streamed and target.dialect != "llvm":
-        raise IllegalOpt(f"cannot stream {min(one.name for one in kernel.streamed)}: only LLVM's code for a CPU can.")
+        raise IllegalOpt(
+            f"cannot stream {min(array.name for array in kernel.streamed)}: only LLVM's code for a CPU can."
+        )
     for stage in kernel.stages:
         for axis, mode, _ in stage.loops:
             if mode in missing:
@@ -38,7 +39,7 @@ def check_bindings(kernel: Kernel, target: Target) -> None:
                 )
         if stage.tile:
             _check_instruction(matrix_product(stage)[0], target)
-        count = math.prod(axis.limit for axis in stage.threads) * (WARP if stage.tile else 1)
+        count = points(stage.threads) * (WARP if stage.tile else 1)
         if target.gpu and count > target.gpu.threads:
             raise IllegalOpt(
                 f"cannot bind {', '.join(axis.name for axis in stage.threads)} to threads: that makes {count}, "
@@ -49,7 +50,7 @@ def check_bindings(kernel: Kernel, target: Target) -> None:
 def _check_instruction(matrix: Matrix, target: Target) -> None:
     known = target.gpu.matrices if target.gpu else ()
     if matrix not in known:
-        listed = ", ".join(f"{one} for {one.dtype.name}" for one in known) or "no matrix instructions"
+        listed = ", ".join(f"{matrix} for {matrix.dtype.name}" for matrix in known) or "no matrix instructions"
         raise IllegalOpt(
             f"cannot tensorize {matrix.dtype.name} with a depth of {matrix.depth}: this target has {listed}."
         )

@@ -10,10 +10,9 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from nbgrad.compile.ir.dtype import INDEX
 from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import Array, Guard, Kernel, Memory, Stage, loads_in
-from nbgrad.compile.ir.linear import LinearForm, margin
+from nbgrad.compile.ir.linear import LinearForm, is_index_comparison, margin
 from nbgrad.compile.ir.node import FALSE, TRUE, Axis, Node, Role, constant, walk
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.rewrite import Rewriter, Rules
@@ -42,19 +41,17 @@ def skip(kernel: Kernel, row: str, rows: int, column: str, columns: int) -> Kern
     if other is not stage or down.axis.role is not Role.PARALLEL or across.axis.role is not Role.REDUCING:
         raise IllegalOpt(f"{row} must be a parallel axis, and {column} a reducing one, of the same stage.")
     planes = _planes(kernel, stage, Plane(down.axis, across.axis))
-    members = [one for one in kernel.stages if one.name in planes]
-    edges = [edge for one in members for edge in _tests(one, planes[one.name]).values()]
+    members = [stage for stage in kernel.stages if stage.name in planes]
+    edges = [edge for stage in members for edge in _tests(stage, planes[stage.name]).values()]
     edges = [edge for number, edge in enumerate(edges) if edge not in edges[:number]]
     edges = [side for edge in edges for side in (edge, _opposite(edge)) if _excludes(side, members, planes)]
     if not edges:
         raise IllegalOpt(f"no comparison of {row} with {column} makes the scores -inf and every sum over them 0.")
-    for one in members:
-        plane = planes[one.name]
-        is_summed = plane.column.role is Role.REDUCING
-        guards = (Guard(_touches(edge, plane, rows, columns), limits_terms=is_summed) for edge in edges)
-        kernel = kernel.with_stage(
-            one, replace(one, guards=(*one.guards, *(g for g in guards if g.condition is not TRUE)))
-        )
+    for member in members:
+        plane = planes[member.name]
+        tests = (_touches(edge, plane, rows, columns) for edge in edges)
+        guards = (Guard(test, limits_terms=plane.column.role is Role.REDUCING) for test in tests if test is not TRUE)
+        kernel = kernel.with_stage(member, replace(member, guards=(*member.guards, *guards)))
     return kernel
 
 
@@ -94,12 +91,11 @@ def _tests(stage: Stage, plane: Plane) -> dict[Node, Edge]:
     """The stage's comparisons of row with column."""
     found = {}
     for test in walk(stage.expressions):
-        if test.op in (Op.LT, Op.LE) and test.inputs[0].dtype is INDEX and test.axes == set(plane):
+        if is_index_comparison(test) and test.axes == set(plane):
             slack = margin(test)
             down, across = slack.stride(plane.row), slack.stride(plane.column)
             if down and across in (1, -1) and across and not loads_in((test,)):
-                rest = slack.plus(LinearForm({plane.row.node: down, plane.column.node: across}), -1)
-                found[test] = Edge(down, across, rest)
+                found[test] = Edge(down, across, slack.without(plane.row.node).without(plane.column.node))
     return found
 
 
@@ -126,25 +122,17 @@ def _excludes(edge: Edge, members: list[Stage], planes: dict[str, Plane]) -> boo
         plane = planes[stage.name]
         sides = {test: FALSE for test, side in _tests(stage, plane).items() if side == edge}
         sides |= {test: TRUE for test, side in _tests(stage, plane).items() if side == _opposite(edge)}
-        beyond = Rewriter(
-            simplify + _absorbing,
-            sides | {load: known[load.arg] for load in stage.loads if load.arg in known},
-            quiet=True,
-        )
+        constants = {load: known[load.arg] for load in stage.loads if load.arg in known}
+        beyond = Rewriter(simplify + _absorbing, sides | constants, quiet=True)
+        if plane.row.role is not Role.PARALLEL:
+            return False
         if stage.fold and plane.column.role is Role.REDUCING:
-            values = tuple(map(beyond, stage.terms))
-            if plane.row.role is not Role.PARALLEL or values != stage.fold.identity:
+            if tuple(map(beyond, stage.terms)) != stage.fold.identity:
                 return False
-        elif (
-            any(write.array.memory is not Memory.SCRATCH for write in stage.writes)
-            or plane.row.role is not Role.PARALLEL
-        ):
+        elif any(write.array.memory is not Memory.SCRATCH for write in stage.writes):
             return False
         else:
-            values = tuple(beyond(write.value) for write in stage.writes)
-            known |= {
-                write.array: value for write, value in zip(stage.writes, values, strict=True) if value.is_constant
-            }
+            known |= {write.array: value for write in stage.writes if (value := beyond(write.value)).is_constant}
         has_infinity = has_infinity or any(node.equals(-math.inf) for node in beyond.done.values())
     return has_infinity
 

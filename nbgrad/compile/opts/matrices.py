@@ -58,7 +58,7 @@ def _narrow(kernel: Kernel, value: Node, dtype: DType, arrays: Narrowed) -> Node
         return None if chosen is None or otherwise is None else value.inputs[0].where(chosen, otherwise)
     if value.op is Op.LOAD and (array := value.argument(Array)).memory is Memory.SCRATCH:
         written = [write.value for stage in kernel.stages for write in stage.writes if write.array == array]
-        if all(_narrow(kernel, one, dtype, arrays) is not None for one in written):
+        if all(_narrow(kernel, source, dtype, arrays) is not None for source in written):
             return arrays.setdefault(array, array._replace(dtype=dtype)).load(*value.inputs)
     return None
 

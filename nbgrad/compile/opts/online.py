@@ -13,7 +13,7 @@ from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, Role
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter, Substitution
 from nbgrad.compile.ir.size import ceiling_division, index_of
-from nbgrad.compile.opts.axes import IllegalOpt, bare_name, find_serial_loop, replace_axes
+from nbgrad.compile.opts.axes import IllegalOpt, bare_name, find_serial_loop, rename_axes
 from nbgrad.compile.rules.algebra import simplify
 
 
@@ -46,22 +46,21 @@ def rescale(kernel: Kernel, axis: str, amount: int) -> Kernel:
         raise IllegalOpt(f"{axis} may end within a block. Give skip the same amount.")
     inside = simplify_index(position < index_of(term.extent))
     parallel = last.axes_that_are(Role.PARALLEL)
-    rows = [one for one in parallel if one in softmax.weight_load.axes]
+    rows = [axis for axis in parallel if axis in softmax.weight_load.axes]
 
     def per_block(name: str, axes: list[Axis], value: Node, combiner: Combiner | None) -> tuple[Stage, Node]:
         """A stage, and the load of what it writes."""
         layout = [*axes, joined] if combiner else [*axes, joined, inner]
-        array = Array(name, value.dtype, tuple(one.limit for one in layout), Memory.SCRATCH)
+        array = Array(name, value.dtype, tuple(axis.limit for axis in layout), Memory.SCRATCH)
         fold = Fold(combiner, (value,)) if combiner else None
-        write = Write(array, tuple(one.node for one in layout), fold.parts[0] if fold else value)
+        write = Write(array, tuple(axis.node for axis in layout), fold.parts[0] if fold else value)
         own = {
-            one: Axis(f"{name}.{bare_name(one)}", one.extent, Role.PARALLEL if one in layout else Role.REDUCING)
-            for one in (*axes, joined, inner)
+            axis: Axis(f"{name}.{bare_name(axis)}", axis.extent, Role.PARALLEL if axis in layout else Role.REDUCING)
+            for axis in (*axes, joined, inner)
         }
         guard = Guard(inside, limits_terms=fold is not None)
         stage = Stage(name, tuple(map(Loop, own)), (write,), fold, () if inside is TRUE else (guard,))
-        values, loops = {old: new.node for old, new in own.items()}, {old: (Loop(new),) for old, new in own.items()}
-        return replace_axes(stage, values, loops), array.load(*write.position)
+        return rename_axes(stage, own), array.load(*write.position)
 
     score = in_blocks(softmax.score)
     maxima, maximum = per_block(softmax.maximum.name, rows, score, MAXIMUM)

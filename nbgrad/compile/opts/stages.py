@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
 from typing import NamedTuple
 
 from nbgrad.compile.ir.dtype import INDEX
 from nbgrad.compile.ir.indices import simplify_index
-from nbgrad.compile.ir.kernel import Array, Fold, Guard, Kernel, Loop, Memory, Mode, Stage, Tail, Write, loads_in
+from nbgrad.compile.ir.kernel import Array, Fold, Guard, Index, Kernel, Loop, Memory, Mode, Stage, Tail, Write, loads_in
 from nbgrad.compile.ir.linear import LinearForm, linear_form
 from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, Role, all_of, walk
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter, Rules, Substitution
+from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter, Substitution, load_rewriter
 from nbgrad.compile.ir.size import index_of, largest
 from nbgrad.compile.opts.axes import (
     IllegalOpt,
     bare_name,
     find_loop,
     find_serial_loop,
-    replace_axes,
+    rename_axes,
     replace_everywhere,
     split,
+    unused_name,
+    with_qualified_axes,
 )
 from nbgrad.compile.rules.algebra import simplify
 from nbgrad.compile.rules.elements import name_axes
@@ -36,8 +38,8 @@ def stage(kernel: Kernel, name: str, *axes: str) -> Kernel:
     With axes, the largest expression around the array that depends on no others is laid out in their order. With
     none, an input is copied as it is, and a stage's accumulator is parted from its epilogue.
     """
-    arrays = {array.name: array for one in kernel.stages for array in one.arrays_read}
-    if not axes and any(one.name == name and one.fold for one in kernel.stages):
+    arrays = {array.name: array for other in kernel.stages for array in other.arrays_read}
+    if not axes and any(other.name == name and other.fold for other in kernel.stages):
         return _stage_accumulator(kernel, kernel.stage_named(name))
     if name not in arrays:
         raise IllegalOpt(f"nothing reads an array {name}. The arrays are {', '.join(sorted(arrays)) or 'none'}.")
@@ -51,67 +53,56 @@ def stage(kernel: Kernel, name: str, *axes: str) -> Kernel:
 
 
 def _fresh_name(kernel: Kernel, name: str) -> str:
-    taken = {one.name for one in kernel.stages}
-    return next(numbered for n in count(1) if (numbered := name + (str(n) if n > 1 else "")) not in taken)
+    return unused_name(name, {stage.name for stage in kernel.stages})
 
 
-def _scratch(name: str, value: Node, axes: list[Axis] | tuple[Axis, ...]) -> Array:
+def _scratch(name: str, value: Node, axes: Sequence[Axis]) -> Array:
     return Array(name, value.dtype, tuple(axis.limit for axis in axes), Memory.SCRATCH)
 
 
-def _scratch_for_fold(name: str, fold: Fold, axes: list[Axis] | tuple[Axis, ...]) -> list[Array]:
+def _scratch_for_fold(name: str, fold: Fold, axes: Sequence[Axis]) -> list[Array]:
     return [_scratch(name + (f"_{number}" if number else ""), value, axes) for number, value in enumerate(fold.values)]
-
-
-def _renamed(draft: Stage, names: dict[Axis, Axis]) -> Stage:
-    modes = {loop.axis: loop.mode for loop in draft.loops}
-    loops = {old: (Loop(new, modes.get(old, Mode.SERIAL)),) for old, new in names.items()}
-    return replace_axes(draft, {old: new.node for old, new in names.items()}, loops)
 
 
 def _stage_copy(kernel: Kernel, array: Array) -> Kernel:
     copy = Array(_fresh_name(kernel, f"{array.name}_tile"), array.dtype, array.shape, Memory.SCRATCH)
     axes, index = name_axes(array.shape, Role.PARALLEL)
-    draft = Stage(copy.name, tuple(map(Loop, axes)), (Write(copy, index, array.load(*index)),))
-    producer = _renamed(draft, {axis: axis._replace(name=f"{copy.name}.{axis.name}") for axis in axes})
-    redirect = Rules()
-    redirect.rule(Op.LOAD)(lambda load: copy.load(*load.inputs) if load.arg == array else None)
-    rewrite = Rewriter(redirect, quiet=True)
-    first = next(one for one in kernel.stages if array in one.arrays_read)
-    kernel = replace(kernel, stages=tuple(one.map(rewrite) for one in kernel.stages))
+    producer = with_qualified_axes(Stage(copy.name, tuple(map(Loop, axes)), (Write(copy, index, array.load(*index)),)))
+    rewrite = load_rewriter(lambda load: copy.load(*load.inputs) if load.arg == array else None)
+    first = next(other for other in kernel.stages if array in other.arrays_read)
+    kernel = replace(kernel, stages=tuple(other.map(rewrite) for other in kernel.stages))
     return kernel.with_stage(first, producer, kernel.stage_named(first.name))
 
 
 def _stage_operand(kernel: Kernel, array: Array, layout: list[Axis]) -> Kernel:
-    readers = [one for one in kernel.stages if array in one.arrays_read]
-    reader = next((one for one in readers if set(layout) <= {*kernel.loops_around(one.within), *one.axes}), None)
+    readers = [other for other in kernel.stages if array in other.arrays_read]
+    reader = next(
+        (other for other in readers if set(layout) <= {*kernel.loops_around(other.within), *other.axes}), None
+    )
     if reader is None:
         raise IllegalOpt(f"no stage reads {array.name} inside all of those loops.")
     around = kernel.loops_around(reader.within)
     operand = _largest_operand(reader, array, frozenset((*layout, *around)))
-    if operand in walk(reader.results):
-        for axis in (axis for axis in layout if axis in reader.axes_that_are(Role.REDUCING)):
-            raise IllegalOpt(f"{array.name} is read after the reduction over {axis.name} has ended. Leave that out.")
+    reduced = [axis.name for axis in layout if axis in reader.axes_that_are(Role.REDUCING)]
+    if reduced and operand in walk(reader.results):
+        raise IllegalOpt(f"{array.name} is read after the reduction over {reduced[0]} has ended. Leave that out.")
     tile = _scratch(_fresh_name(kernel, f"{array.name}_tile"), operand, layout)
     index = tuple(axis.node for axis in layout)
     visible = {*layout, *operand.axes}
-    guards = [
-        guard for one in (reader, *kernel.hosts(reader)) for guard in one.guards if guard.condition.axes <= visible
-    ]
+    enclosing = (reader, *kernel.hosts(reader))
+    guards = [guard for host in enclosing for guard in host.guards if guard.condition.axes <= visible]
     # A padded tile is read whole, so what lies past the end is filled with zeros.
     padding = [guard.condition for guard in guards if guard.tail is Tail.PAD]
     write = Write(tile, index, all_of(padding).where(operand, 0) if padding else operand)
-    draft = Stage(
-        tile.name, tuple(map(Loop, layout)), (write,), None, tuple(g for g in guards if g.tail is not Tail.PAD)
-    )
+    unpadded = tuple(guard for guard in guards if guard.tail is not Tail.PAD)
+    draft = Stage(tile.name, tuple(map(Loop, layout)), (write,), None, unpadded)
     copies = {axis: Axis(f"{tile.name}.{_name_among(axis, layout)}", axis.extent) for axis in layout}
-    producer = _renamed(draft, copies)
+    producer = rename_axes(draft, copies)
     needed = {axis for node in producer.expressions for axis in node.axes}
-    needed |= {
-        one.within for one in kernel.stages if one.within and not one.arrays_written.isdisjoint(producer.arrays_read)
-    }
+    sources = [other for other in kernel.stages if not other.arrays_written.isdisjoint(producer.arrays_read)]
+    needed |= {source.within for source in sources if source.within}
     # Nothing can come between the loops that make tasks, so inside one of them is inside them all.
-    tasks = {loop.axis for one in kernel.stages for loop in one.loops if loop.mode.makes_tasks}.intersection(around)
+    tasks = {loop.axis for other in kernel.stages for loop in other.loops if loop.mode.makes_tasks}.intersection(around)
     needed |= set() if tasks.isdisjoint(needed) else tasks
     producer = replace(producer, within=next((axis for axis in reversed(around) if axis in needed), None))
     return kernel.with_stage(reader, producer, reader.map(Rewriter(NO_RULES, {operand: tile.load(*index)})))
@@ -145,19 +136,14 @@ def _largest_operand(reader: Stage, array: Array, allowed: frozenset[Axis]) -> N
 
 def _stage_accumulator(kernel: Kernel, whole: Stage) -> Kernel:
     assert whole.fold
-    if any(one.within in whole.axes for one in kernel.stages):
+    if any(other.within in whole.axes for other in kernel.stages):
         raise IllegalOpt(f"other stages are placed inside {whole.name}. Do this before placing them.")
     name, layout = _fresh_name(kernel, f"{whole.name}_total"), whole.axes_that_are(Role.PARALLEL)
     arrays, index = _scratch_for_fold(name, whole.fold, layout), tuple(axis.node for axis in layout)
     writes = tuple(Write(array, index, part) for array, part in zip(arrays, whole.fold.parts, strict=True))
-    names = {axis: axis._replace(name=f"{name}.{bare_name(axis)}") for axis in whole.axes}
-    producer = _renamed(replace(whole, name=name, writes=writes), names)
-    epilogue = replace(
-        whole,
-        loops=tuple(loop for loop in whole.loops if loop.axis in layout),
-        fold=None,
-        guards=whole.guards_of_writes,
-    )
+    producer = with_qualified_axes(replace(whole, name=name, writes=writes))
+    loops = tuple(loop for loop in whole.loops if loop.axis in layout)
+    epilogue = replace(whole, loops=loops, fold=None, guards=whole.guards_of_writes)
     loads = {part: array.load(*index) for array, part in zip(arrays, whole.fold.parts, strict=True)}
     return kernel.with_stage(whole, producer, epilogue.map(Rewriter(NO_RULES, loads)))
 
@@ -184,10 +170,8 @@ def factor(kernel: Kernel, axis: str, amount: int | None = None) -> Kernel:
     outer, inner = whole.loops[:first], whole.loops[first:]
     kept = [loop for loop in inner if loop.axis.role is Role.PARALLEL]
     name = _fresh_name(kernel, "partial" if whole is kernel.stages[-1] else f"{whole.name}_partial")
-    arrays, index = (
-        _scratch_for_fold(name, whole.fold, [loop.axis for loop in kept]),
-        tuple(loop.axis.node for loop in kept),
-    )
+    arrays = _scratch_for_fold(name, whole.fold, [loop.axis for loop in kept])
+    index = tuple(loop.axis.node for loop in kept)
     writes = tuple(Write(array, index, part) for array, part in zip(arrays, whole.fold.parts, strict=True))
     guards = tuple(guard for guard in whole.guards if not whole.axes_of(guard).isdisjoint(x.axis for x in inner))
     partial = Stage(name, inner, writes, whole.fold, guards, outer[-1].axis if outer else whole.within)
@@ -201,17 +185,17 @@ def factor(kernel: Kernel, axis: str, amount: int | None = None) -> Kernel:
         fold=Fold(whole.fold.combiner, tuple(array.load(*index) for array in arrays)),
         guards=whole.guards_of_writes,
     )
-    taken = {axis.name for one in kernel.stages for axis in one.axes}
+    taken = {axis.name for other in kernel.stages for axis in other.axes}
     names = {axis: axis._replace(name=_unused(f"{axis.name}_all", taken)) for axis, _, _ in kept}
     names[freed] = names[freed]._replace(role=Role.REDUCING)
-    return kernel.with_stage(whole, partial, _renamed(final, names))
+    return kernel.with_stage(whole, partial, rename_axes(final, names))
 
 
 def _unused(name: str, taken: set[str]) -> str:
     return name if name not in taken else _unused(f"{name}_", taken)
 
 
-class Span(NamedTuple):
+class Region(NamedTuple):
     """The part of one dimension that an iteration needs: `size` elements from `start`."""
 
     start: Node
@@ -227,9 +211,8 @@ def place(kernel: Kernel, name: str, axis: str) -> Kernel:
     movable = [stage.name for stage in kernel.stages if stage.writes[0].array.memory is Memory.SCRATCH]
     if name not in movable:
         problem = f"{name} is an output, and is written whole" if name in stages else f"there is no stage {name}"
-        raise IllegalOpt(
-            f"{problem}. " + (f"These can be placed: {', '.join(movable)}." if movable else "stage(…) makes one.")
-        )
+        cure = f"These can be placed: {', '.join(movable)}." if movable else "stage(…) makes one."
+        raise IllegalOpt(f"{problem}. {cure}")
     stage = stages[name]
     if any(other is not stage and other.arrays_written & stage.arrays_written for other in kernel.stages):
         raise IllegalOpt(f"{name} is one of several stages that write {stage.writes[0].array.name}.")
@@ -241,63 +224,58 @@ def place(kernel: Kernel, name: str, axis: str) -> Kernel:
         raise IllegalOpt(f"{axis} is not a loop of a stage that comes after {name}.")
     if stage.within is not None and stage.within not in around:
         raise IllegalOpt(f"{name} is already inside {stage.within.name}, and can only move further in.")
-    for mode in (own.mode for own in stage.loops if own.mode.makes_tasks):
-        raise IllegalOpt(f"{name} is shared among the {mode.value}, so it cannot run inside another loop.")
+    if bound := next((own for own in stage.loops if own.mode.makes_tasks), None):
+        raise IllegalOpt(f"{name} is shared among the {bound.mode.value}, so it cannot run inside another loop.")
     loads = [load for other in kernel.stages for load in other.loads if load.arg in stage.arrays_written]
     shape = stage.writes[0].array.shape
-    spans = [
-        _span([load.inputs[at] for load in loads], frozenset(around), largest(size)) for at, size in enumerate(shape)
-    ]
-    return _narrow(kernel.with_stage(stage, replace(stage, within=loop.axis)), name, spans)
+    fixed = frozenset(around)
+    regions = [_region([load.inputs[at] for load in loads], fixed, largest(size)) for at, size in enumerate(shape)]
+    return _narrow(kernel.with_stage(stage, replace(stage, within=loop.axis)), name, regions)
 
 
-def _span(positions: list[Node], fixed: frozenset[Axis], size: int) -> Span | None:
+def _region(positions: list[Node], fixed: frozenset[Axis], size: int) -> Region | None:
     """What these positions cover while the `fixed` axes stand still, or None if that may be everything."""
     starts, lows, highs = set(), [], []
     for position in positions:
         form = linear_form(position)
-        still = LinearForm(
-            {term: by for term, by in form.terms.items() if term.axes <= fixed and not loads_in((term,))}
-        )
+        is_still = {term: term.axes <= fixed and not loads_in((term,)) for term in form.terms}
+        still = LinearForm({term: stride for term, stride in form.terms.items() if is_still[term]})
         low, high = form.plus(still, -1).bounds
         starts.add(still.node)
         lows.append(low)
         highs.append(high)
     if len(starts) != 1 or ZERO in starts or max(highs) - min(lows) + 1 >= size:
         return None
-    return Span(simplify_index(starts.pop() + min(lows)), max(highs) - min(lows) + 1)
+    return Region(simplify_index(starts.pop() + min(lows)), max(highs) - min(lows) + 1)
 
 
-def _narrow(kernel: Kernel, name: str, spans: list[Span | None]) -> Kernel:
-    """Make a stage compute, and hold, only these spans of its array."""
+def _narrow(kernel: Kernel, name: str, regions: list[Region | None]) -> Kernel:
+    """Make a stage compute, and hold, only these regions of its array."""
     stage = kernel.stage_named(name)
     values: dict[Axis, Node] = {}
     loops: dict[Axis, tuple[Loop, ...]] = {}
     guards: list[Guard] = []
-    for position, span in zip(stage.writes[0].position, spans, strict=True):
-        if span is None:
+    for position, region in zip(stage.writes[0].position, regions, strict=True):
+        if region is None:
             continue
         if position.op is not Op.RANGE or Loop(whole := position.argument(Axis)) not in stage.loops:
             raise IllegalOpt(
                 f"the axes in {position!r} have been reshaped already. Place a stage first, and then do that."
             )
-        part = whole._replace(extent=span.size)
-        loops[whole] = (Loop(part),) if span.size > 1 or any(other.within == whole for other in kernel.stages) else ()
-        values[whole] = simplify_index(span.start + part.node) if loops[whole] else span.start
+        part = whole._replace(extent=region.size)
+        loops[whole] = (Loop(part),) if region.size > 1 or any(other.within == whole for other in kernel.stages) else ()
+        values[whole] = simplify_index(region.start + part.node) if loops[whole] else region.start
         tests = (simplify_index(values[whole] >= 0), simplify_index(values[whole] < index_of(whole.extent)))
         guards += [Guard(test, Tail.PAD if stage.fold else Tail.PEEL) for test in tests if test is not TRUE]
     kernel = replace_everywhere(kernel, values, loops)
 
-    def narrowed(array: Array, index: tuple[Node, ...]) -> tuple[Array, tuple[Node, ...]]:
-        kept = [
-            (at, size, span)
-            for at, size, span in zip(index, array.shape, spans, strict=True)
-            if not span or span.size > 1
-        ]
-        shape = tuple(span.size if span else size for _, size, span in kept)
-        return array._replace(shape=shape), tuple(
-            simplify_index(at - span.start) if span else at for at, _, span in kept
-        )
+    def narrowed(array: Array, index: Index) -> tuple[Array, Index]:
+        shape, position = [], []
+        for at, size, region in zip(index, array.shape, regions, strict=True):
+            if region is None or region.size > 1:
+                shape.append(region.size if region else size)
+                position.append(simplify_index(at - region.start) if region else at)
+        return array._replace(shape=tuple(shape)), tuple(position)
 
     def read_narrowed(load: Node) -> Node | None:
         if load.arg not in stage.arrays_written:
@@ -305,13 +283,13 @@ def _narrow(kernel: Kernel, name: str, spans: list[Span | None]) -> Kernel:
         array, index = narrowed(load.argument(Array), load.inputs)
         return array.load(*index)
 
-    rules = Rules(once=True)
-    rules.rule(Op.LOAD)(read_narrowed)
-    rewrite = Rewriter(rules, quiet=True)
+    rewrite = load_rewriter(read_narrowed)
     placed = kernel.stage_named(name)
     writes = tuple(Write(*narrowed(write.array, write.position), write.value) for write in placed.writes)
     kernel = kernel.with_stage(placed, replace(placed, writes=writes, guards=(*placed.guards, *guards)))
-    stages = (one if one.arrays_read.isdisjoint(stage.arrays_written) else one.map(rewrite) for one in kernel.stages)
+    stages = (
+        other if other.arrays_read.isdisjoint(stage.arrays_written) else other.map(rewrite) for other in kernel.stages
+    )
     return replace(kernel, stages=tuple(stages))
 
 
@@ -326,14 +304,10 @@ def _inline(kernel: Kernel, stage: Stage) -> Kernel:
     def recompute(load: Node) -> Node | None:
         if load.arg != array:
             return None
-        return Substitution(
-            {at.argument(Axis): to for at, to in zip(position, load.inputs, strict=True) if at is not ZERO}, simplify
-        )(value)
+        values = {at.argument(Axis): to for at, to in zip(position, load.inputs, strict=True) if at is not ZERO}
+        return Substitution(values, simplify)(value)
 
-    rules = Rules(once=True)
-    rules.rule(Op.LOAD)(recompute)
-    rewrite, tidy = Rewriter(rules, quiet=True), Rewriter(simplify, quiet=True)
+    rewrite, simplifier = load_rewriter(recompute), Rewriter(simplify, quiet=True)
     others = (other for other in kernel.stages if other is not stage)
-    return replace(
-        kernel, stages=tuple(one.map(rewrite).map(tidy) if array in one.arrays_read else one for one in others)
-    )
+    stages = (other.map(rewrite).map(simplifier) if array in other.arrays_read else other for other in others)
+    return replace(kernel, stages=tuple(stages))

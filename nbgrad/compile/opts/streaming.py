@@ -14,8 +14,8 @@ def stream(kernel: Kernel, name: str) -> Kernel:
     An ordinary store first fetches the cache line that it is about to overwrite, so writing costs twice its bytes. A
     streaming store fetches nothing, and leaves nothing in the cache for the next kernel.
     """
-    if (array := next((one for one in kernel.outputs if one.name == name), None)) is None:
-        names = ", ".join(one.name for one in kernel.outputs) or "none"
+    if (array := next((array for array in kernel.outputs if array.name == name), None)) is None:
+        names = ", ".join(array.name for array in kernel.outputs) or "none"
         raise IllegalOpt(f"{name} is not an output. The outputs are: {names}.")
     if any(array in stage.arrays_read for stage in kernel.stages):
         raise IllegalOpt(f"the kernel reads {name} again, and would wait for main memory each time.")

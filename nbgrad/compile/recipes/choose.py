@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbgrad.compile.ir.kernel import Array, Kernel, Memory, Mode, Stage, loads_in
-from nbgrad.compile.ir.node import Node, Role
+from nbgrad.compile.ir.node import Node, Role, points
 from nbgrad.compile.opts.apply import Opt
 from nbgrad.compile.recipes.contraction import Tiling, best_tiling, contraction, parts_for
-from nbgrad.compile.recipes.draft import Draft, points
+from nbgrad.compile.recipes.draft import Draft
 from nbgrad.compile.recipes.gpu.choose import gpu_recipe
 from nbgrad.compile.recipes.gpu.on_cores import on_cores
 from nbgrad.compile.recipes.nesting import nest
@@ -20,6 +20,7 @@ from nbgrad.compile.target import Target
 #: A stage with fewer points than this is left as it is.
 _TINY = 8
 _MOST_BLOCK_ROWS = 48
+_CACHE_LINE = 64
 
 
 def recipe(formula: Kernel, target: Target) -> tuple[tuple[Opt, ...], Kernel]:
@@ -55,7 +56,7 @@ def _optimise(draft: Draft, name: str, may_part: bool = True) -> None:
     tiling = best_tiling(trial, name, scores) or best_tiling(trial, name)
     if tiling is None or tiling.cost > best_reduction_axis(stage, lanes)[1]:
         return reduction(draft, name, may_part)
-    draft.kernel, draft.opts = trial.kernel, trial.opts
+    draft.adopt(trial)
     if tiling.scalar_operand is scores:
         row_bytes = points(stage.axes_that_are(Role.REDUCING)) * scores.dtype.itemsize
         rows = min(draft.target.level2_bytes // 5 // row_bytes, _MOST_BLOCK_ROWS)
@@ -81,17 +82,13 @@ def _with_producer_packed(draft: Draft, name: str, tiling: Tiling) -> Tiling:
     if points(used) > points(producer.axes) or arithmetic_cost(producer.results) > 6:
         return tiling
     trial = replace(draft)
-    if trial.attempt("place", producer.name, "inline"):
-        inlined = best_tiling(trial, name)
-        if (
-            inlined
-            and inlined.packs
-            and inlined.vector_operand.axes == used
-            and inlined.scalar_operand is tiling.scalar_operand
-        ):
-            draft.kernel, draft.opts = trial.kernel, trial.opts
-            return inlined
-    return tiling
+    inlined = best_tiling(trial, name) if trial.attempt("place", producer.name, "inline") else None
+    if inlined is None or not inlined.packs:
+        return tiling
+    if inlined.vector_operand.axes != used or inlined.scalar_operand is not tiling.scalar_operand:
+        return tiling
+    draft.adopt(trial)
+    return inlined
 
 
 def _comes_of_a_contraction(draft: Draft, operand: Node) -> bool:
@@ -102,9 +99,6 @@ def _comes_of_a_contraction(draft: Draft, operand: Node) -> bool:
                 return True
             sources |= stage.arrays_read
     return False
-
-
-_CACHE_LINE = 64
 
 
 def stream_outputs(draft: Draft) -> None:

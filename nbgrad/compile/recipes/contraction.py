@@ -13,9 +13,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from nbgrad.compile.ir.kernel import Array, Memory, Stage, loads_in
-from nbgrad.compile.ir.node import Axis, Node, Role
+from nbgrad.compile.ir.node import Axis, Node, Role, points
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.recipes.draft import Draft, pieces, points, share, tasks_wanted
+from nbgrad.compile.recipes.draft import Draft, pieces, share, tasks_wanted
 from nbgrad.compile.recipes.pointwise import pointwise
 from nbgrad.compile.recipes.strides import (
     arithmetic_cost,
@@ -62,9 +62,11 @@ def best_tiling(draft: Draft, name: str, broadcast: Node | None = None) -> Tilin
 @lru_cache(maxsize=64)
 def _cheapest(stage: Stage, target: Target, around: tuple[Axis, ...], broadcast: Node | None) -> Tiling | None:
     operands, parallel = stage.factors, stage.axes_that_are(Role.PARALLEL)
+    if not operands:
+        return None
     tilings = (
         tiling
-        for scalar, vector in ((operands, operands[::-1]) if operands else ())
+        for scalar, vector in (operands, operands[::-1])
         if broadcast is None or scalar is broadcast
         for column in reversed(parallel)
         if column in vector.axes and column not in scalar.axes
@@ -107,9 +109,9 @@ def _finishing_cost(stage: Stage, column: Axis, row: Axis, lanes: int) -> float:
     store = stores_of(stage)[0]
     if stride(store, column) == 1:
         return 1 + writing_cost(stage, column, lanes)
-    return lanes * (
-        1.5 + writing_cost(stage, row, lanes) / 8 if stride(store, row) == 1 else 2 + writing_cost(stage, None, 1)
-    )
+    if stride(store, row) == 1:
+        return lanes * (1.5 + writing_cost(stage, row, lanes) / 8)
+    return lanes * (2 + writing_cost(stage, None, 1))
 
 
 def _crowding(scalar: Node, row: Axis, height: int, target: Target) -> float:
@@ -208,11 +210,8 @@ def contraction(draft: Draft, name: str, tiling: Tiling, row_block: int | None =
         within = [*around, *tasked, *untasked, *blocks][-1:] if not is_shared else []
         layout = [*around, *layout] if is_shared else layout
         packed.append((_pack(draft, vector, tiling.column, layout), within))
-    if (
-        _is_far_apart(scalar, stage, tiling)
-        and points([*panels, *tiles]) * points([*row_blocks, *rows]) > 16
-        and row_block is None
-    ):
+    has_many_tiles = points([*panels, *tiles]) * points([*row_blocks, *rows]) > 16
+    if row_block is None and has_many_tiles and _is_far_apart(scalar, stage, tiling):
         layout = [*outer, *row_blocks, *blocks, *rows, *reducing, height]
         pack = _pack(draft, scalar, tiling.row, layout)
         packed.append((pack, []))
@@ -222,14 +221,14 @@ def contraction(draft: Draft, name: str, tiling: Tiling, row_block: int | None =
         others.sort(key=lambda axis: -abs(stride(draft.stage(pack).loads[0], axis) or 0))
         far = [axis for axis in others if abs(stride(draft.stage(pack).loads[0], axis) or 0) > tiling.row.limit]
         draft.order([*far, *steps, *(axis for axis in others if axis not in far), terms, last])
-    for axis in heights:
-        draft.do("unroll", axis)
+    draft.unroll(heights)
     draft.vectorize(columns, tiling.lanes)
     if wanted > 1:
         hosted = any(within for _, within in packed)
-        for axis in tasked if hosted or row_block else ():
-            draft.do("bind", axis, "cores")
-        share(draft, name, [] if hosted or row_block else tasked, tiling.cost)
+        if hosted or row_block:
+            draft.bind(tasked, "cores")
+        else:
+            share(draft, name, tasked, tiling.cost)
     for pack, within in packed:
         for axis in within:
             draft.attempt("place", pack, axis)
@@ -240,7 +239,7 @@ def _pack(draft: Draft, operand: Node, along: Axis, layout: list[Axis]) -> str:
     """Stage an operand, laid out by those of `layout` that it depends on."""
     array = next(load.argument(Array) for load in loads_in((operand,)) if along in load.axes)
     stage = draft.kernel.owner(layout[-1])
-    current = next(one for one in stage.factors if layout[-1] in one.axes)
+    current = next(factor for factor in stage.factors if layout[-1] in factor.axes)
     return draft.make_stage("stage", array.name, *(axis for axis in layout if axis in current.axes))
 
 

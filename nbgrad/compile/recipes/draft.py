@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from nbgrad.compile.ir.kernel import Kernel, Stage
-from nbgrad.compile.ir.node import Axis
+from nbgrad.compile.ir.node import Axis, points
 from nbgrad.compile.opts.apply import Opt, apply_opt
 from nbgrad.compile.opts.axes import IllegalOpt, find_loop
 from nbgrad.compile.target import Target
-
-
-def points(axes: Iterable[Axis]) -> int:
-    """How many iterations some nested loops have, at most."""
-    return math.prod(axis.limit for axis in axes)
 
 
 def pieces(total: int, size: int) -> int:
@@ -39,7 +33,7 @@ class Draft:
     opts: tuple[Opt, ...] = ()
 
     def do(self, action: str, *arguments: Axis | str | int) -> None:
-        opt = Opt(action, tuple(one.name if isinstance(one, Axis) else one for one in arguments))
+        opt = Opt(action, tuple(argument.name if isinstance(argument, Axis) else argument for argument in arguments))
         self.kernel, self.opts = apply_opt(self.kernel, opt), (*self.opts, opt)
 
     def attempt(self, action: str, *arguments: Axis | str | int) -> bool:
@@ -58,6 +52,10 @@ class Draft:
         except IllegalOpt:
             self.kernel, self.opts = before
 
+    def adopt(self, trial: Draft) -> None:
+        """Keep what was tried out on a copy."""
+        self.kernel, self.opts = trial.kernel, trial.opts
+
     def make_stage(self, action: str, *arguments: Axis | str | int) -> str:
         """Do an action that adds a stage, and give that stage's name."""
         before = {stage.name for stage in self.kernel.stages}
@@ -74,9 +72,13 @@ class Draft:
         """The outer axis, unless there is no need of one, and the inner."""
         if axis.extent == amount:
             return [], axis
-        is_exact = isinstance(axis.extent, int) and axis.extent % amount == 0
-        self.do("split", axis, amount, *([] if tail == "peel" or is_exact else [tail]))
-        return [self.axis(f"{axis.name}0")], self.axis(f"{axis.name}1")
+        outer, inner = self.split_always(axis, amount, tail)
+        return [outer], inner
+
+    def split_always(self, axis: Axis, amount: int, tail: str = "peel") -> tuple[Axis, Axis]:
+        """An axis's outer and inner parts, even where one of them has a single iteration."""
+        self.do("split", axis, amount, *_tail_argument(axis, amount, tail))
+        return self.axis(f"{axis.name}0"), self.axis(f"{axis.name}1")
 
     def cut(self, axes: Sequence[Axis], most: int) -> tuple[list[Axis], list[Axis]]:
         """Part nested loops into outer and inner, splitting one, so that the inner have at most `most` iterations."""
@@ -95,9 +97,22 @@ class Draft:
             self.do("reorder", *axes[moved[0] : moved[-1] + 1])
 
     def vectorize(self, axis: Axis, lanes: int, tail: str = "peel") -> None:
-        is_exact = isinstance(axis.extent, int) and axis.extent % lanes == 0
         amount = [] if axis.extent == lanes else [lanes]
-        self.do("vectorize", axis, *amount, *([] if tail == "peel" or is_exact else [tail]))
+        self.do("vectorize", axis, *amount, *_tail_argument(axis, lanes, tail))
+
+    def unroll(self, axes: Iterable[Axis]) -> None:
+        for axis in axes:
+            self.do("unroll", axis)
+
+    def bind(self, axes: Iterable[Axis], to: str) -> None:
+        for axis in axes:
+            self.do("bind", axis, to)
+
+
+def _tail_argument(axis: Axis, amount: int, tail: str) -> list[str]:
+    """An opt names its way with the tail only if there is a tail, and the way is not the default."""
+    is_exact = isinstance(axis.extent, int) and axis.extent % amount == 0
+    return [] if tail == "peel" or is_exact else [tail]
 
 
 #: Below this cost a stage is over before another core has heard of it. A task should cost at least the second.

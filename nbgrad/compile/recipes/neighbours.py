@@ -68,5 +68,6 @@ def _dropped(opt: Opt) -> Iterator[Opts]:
 
 def _exchanged(opt: Opt) -> Iterator[Opts]:
     axes = opt.arguments
-    for at in range(len(axes) - 1) if opt.action == "reorder" else ():
-        yield (Opt("reorder", (*axes[:at], axes[at + 1], axes[at], *axes[at + 2 :])),)
+    if opt.action == "reorder":
+        for at in range(len(axes) - 1):
+            yield (Opt("reorder", (*axes[:at], axes[at + 1], axes[at], *axes[at + 2 :])),)

@@ -6,9 +6,9 @@ import math
 from dataclasses import replace
 
 from nbgrad.compile.ir.kernel import Kernel, Mode, Stage
-from nbgrad.compile.ir.node import Axis
+from nbgrad.compile.ir.node import Axis, points
 from nbgrad.compile.recipes.contraction import best_tiling
-from nbgrad.compile.recipes.draft import WORTH_SHARING, Draft, points
+from nbgrad.compile.recipes.draft import WORTH_SHARING, Draft
 from nbgrad.compile.recipes.pointwise import best_vector_axis
 from nbgrad.compile.recipes.reduction import best_reduction_axis
 from nbgrad.compile.recipes.strides import lanes_for
@@ -20,10 +20,8 @@ _TOLERATED = 1.35
 def nest(draft: Draft, name: str) -> None:
     stage = draft.stage(name)
     # A few values for each of a reader's rows lose their vectors, but that is little beside the rows themselves.
-    allowed = (
-        _TOLERATED * _cost(draft, name)
-        + sum(points(one.axes) for one in draft.kernel.readers_of(stage) if not one.factors) / 64
-    )
+    rows = sum(points(reader.axes) for reader in draft.kernel.readers_of(stage) if not reader.factors)
+    allowed = _TOLERATED * _cost(draft, name) + rows / 64
     best = None
     for axis in _candidates(draft.kernel, stage):
         trial = replace(draft)
@@ -37,19 +35,14 @@ def nest(draft: Draft, name: str) -> None:
         if 4 * points(placed.axes) <= draft.target.level1_bytes // 2 or best_tiling(trial, name):
             break
     if best is not None:
-        draft.kernel, draft.opts = best.kernel, best.opts
+        draft.adopt(best)
 
 
 def _leaves_cores_idle(draft: Draft, within: Axis) -> bool:
     """Whether the loops around a place make too few tasks, as those of a small reader do, to keep the cores busy."""
-    around, cores = draft.kernel.loops_around(within), draft.target.cores
-    tasks = points(
-        loop.axis
-        for one in draft.kernel.stages
-        for loop in one.loops
-        if loop.mode is Mode.CORES and loop.axis in around
-    )
-    return tasks < cores
+    kernel = draft.kernel
+    bound = [axis for axis in kernel.loops_around(within) if axis in kernel.owner(axis).axes_in.get(Mode.CORES, ())]
+    return points(bound) < draft.target.cores
 
 
 def _cost(draft: Draft, name: str) -> float:
@@ -66,7 +59,7 @@ def _candidates(kernel: Kernel, stage: Stage) -> list[Axis]:
     readers = kernel.readers_of(stage)
     chains = [(*kernel.loops_around(reader.within), *reader.axes) for reader in readers]
     loads = [load for reader in readers for load in reader.loads if load.arg in stage.arrays_written]
-    modes = {loop.axis: loop.mode for one in kernel.stages for loop in one.loops}
+    modes = {loop.axis: loop.mode for stage in kernel.stages for loop in stage.loops}
     found: list[Axis] = []
     for axis, *others in zip(*chains, strict=False):
         is_repeated = axis.limit > 1 and any(axis not in load.axes for load in loads)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from nbgrad.compile.ir.kernel import Mode, Stage
-from nbgrad.compile.ir.node import Axis, Role
-from nbgrad.compile.recipes.draft import Draft, points, share
+from nbgrad.compile.ir.node import Axis, Role, points
+from nbgrad.compile.recipes.draft import Draft, share
 from nbgrad.compile.recipes.strides import (
     arithmetic_cost,
     fitted,

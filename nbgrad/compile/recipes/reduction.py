@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from nbgrad.compile.ir.kernel import Array, Mode, Stage, loads_in
-from nbgrad.compile.ir.node import Axis, Node, Role
-from nbgrad.compile.recipes.draft import Draft, even_size, pieces, points, share, tasks_wanted
+from nbgrad.compile.ir.node import Axis, Node, Role, points
+from nbgrad.compile.recipes.draft import Draft, even_size, pieces, share, tasks_wanted
 from nbgrad.compile.recipes.pointwise import WORTH_CODE, free_axes, tail_for
 from nbgrad.compile.recipes.strides import (
     arithmetic_cost,
@@ -79,16 +79,16 @@ def in_parts(draft: Draft, name: str, parts: int, unit: int) -> str:
 
 def _across_results(draft: Draft, name: str, axis: Axis, lanes: int, cost: float) -> None:
     stage = draft.stage(name)
-    others = [one for one in stage.axes_that_are(Role.PARALLEL) if one != axis]
+    others = [other for other in stage.axes_that_are(Role.PARALLEL) if other != axis]
     reducing = list(stage.axes_that_are(Role.REDUCING))
     is_light = arithmetic_cost(stage.terms, reducing[-1]) <= 8
-    is_window = points(reducing) <= _WINDOW and all(isinstance(one.extent, int) for one in reducing)
+    is_window = points(reducing) <= _WINDOW and all(isinstance(axis.extent, int) for axis in reducing)
     is_streamed = 4 * points(stage.axes) > draft.target.level2_bytes // 2
     if is_window or not is_light or axis.limit < 2 * lanes:
         draft.order([*others, axis])
         draft.vectorize(axis, lanes, tail_for(draft, axis, lanes))
-        for one in reducing if is_window and is_light else ():
-            draft.do("unroll", one)
+        if is_window and is_light:
+            draft.unroll(reducing)
     elif is_streamed and axis.limit > _CHAINS * lanes:
         # Memory is read in long rows, into accumulators that stay in the cache.
         blocks = max(
@@ -107,25 +107,25 @@ def _across_results(draft: Draft, name: str, axis: Axis, lanes: int, cost: float
         draft.order([*others, *outer, *reducing, tile])
         draft.vectorize(tile, lanes)
     loops = draft.stage(name).axes
-    share(draft, name, [one for one in free_axes(draft.stage(name)) if loops.index(one) <= len(others)], cost)
+    share(draft, name, [axis for axis in free_axes(draft.stage(name)) if loops.index(axis) <= len(others)], cost)
 
 
 def _along_terms(draft: Draft, name: str, axis: Axis, lanes: int, cost: float) -> None:
     stage = draft.stage(name)
     outer = list(stage.axes_that_are(Role.PARALLEL))
-    reducing = [*(one for one in stage.axes_that_are(Role.REDUCING) if one != axis), axis]
+    reducing = [*(other for other in stage.axes_that_are(Role.REDUCING) if other != axis), axis]
     is_light = arithmetic_cost(stage.terms) <= 8
     tile: list[Axis] = []
-    for row in _axes_that_share_loads(stage, axis) if is_light and axis.limit >= 4 * lanes else ():
-        if (size := even_size(row.limit, min(_CHAINS, draft.target.registers // 2 // points(tile)))) > 1:
-            at = outer.index(row)
-            outer[at : at + 1], inner = draft.split(row, size)
-            tile.append(inner)
+    if is_light and axis.limit >= 4 * lanes:
+        for row in _axes_that_share_loads(stage, axis):
+            if (size := even_size(row.limit, min(_CHAINS, draft.target.registers // 2 // points(tile)))) > 1:
+                at = outer.index(row)
+                outer[at : at + 1], inner = draft.split(row, size)
+                tile.append(inner)
     if len(tile) == 2:  # the larger operand is read once, while the smaller stays in the cache
-        outer.sort(key=lambda one: -one.limit)
+        outer.sort(key=lambda axis: -axis.limit)
     draft.order([*outer, *reducing, *tile])
-    for row in tile:
-        draft.do("unroll", row)
+    draft.unroll(tile)
     share(draft, name, outer, cost)
     chains = max(_CHAINS // points(tile), 1) if is_light else 1
     while chains > 1 and axis.limit % (chains * lanes) and axis.limit < 8 * chains * lanes:

@@ -57,13 +57,12 @@ def arithmetic_cost(roots: Iterable[Node], inside: Axis | None = None) -> float:
 
 def access_cost(access: Node, axis: Axis | None, lanes: int) -> float:
     """A vector along `axis` is one instruction, a few with a shuffle, or one for each lane."""
-    step = stride(access, axis) if axis else 0
+    if axis is None:
+        return 0.5
+    step = stride(access, axis)
     if step is None and access.argument(Array).shape == (lanes,):  # a table in one register
         return 1.5
-    return 0.5 if step in (0, 1) else 1.5 if step in (-1, 2) else fitted(lanes, axis or _ONE) * (1 if step else 1.5)
-
-
-_ONE = Axis("", 1)
+    return 0.5 if step in (0, 1) else 1.5 if step in (-1, 2) else fitted(lanes, axis) * (1 if step else 1.5)
 
 
 def reading_cost(roots: Sequence[Node], axis: Axis | None, lanes: int) -> float:

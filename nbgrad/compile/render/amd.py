@@ -9,10 +9,9 @@ from nbgrad.compile.ir.dtype import BOOL
 from nbgrad.compile.ir.grid import BLOCK_NAMES, SHARED_ALIGNMENT, grid_of
 from nbgrad.compile.ir.kernel import Array, Memory, Mode, Write
 from nbgrad.compile.ir.loops import For, Procedure
-from nbgrad.compile.ir.node import TRUE, Node
+from nbgrad.compile.ir.node import TRUE, Node, lanes_of
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import capacity
-from nbgrad.compile.render.c_values import lanes_of
 from nbgrad.compile.render.llvm import Function, element_type, vector_of
 from nbgrad.compile.target import Target
 
@@ -23,23 +22,25 @@ _FENCE = '  fence syncscope("workgroup") {}'
 def render_amd(procedure: Procedure, target: Target) -> Source:
     declarations: set[str] = set()
     parameters = [f"ptr {_GLOBAL} %{array.name}" for array in procedure.arrays]
-    parameters += [f"{element_type(one.dtype)} %variable.{number}" for number, one in enumerate(procedure.variables)]
+    parameters += [
+        f"{element_type(variable.dtype)} %variable.{number}" for number, variable in enumerate(procedure.variables)
+    ]
     names = tuple(f"{procedure.name}.{phase.title}" for phase in procedure.phases)
     lines = [f'target triple = "{target.triple}"']
     for name, phase in zip(names, procedure.phases, strict=True):
         threads = grid_of(phase).threads
         size = f'"amdgpu-flat-work-group-size"="{threads},{threads}"'
         lines += ["", f"define amdgpu_kernel void @{name}({', '.join(parameters)}) nounwind {size} {{"]
-        lines += [*_Kernel(procedure, phase, declarations).lines, "}"]
+        lines += [*_AmdFunction(procedure, phase, declarations).lines, "}"]
     return Source("\n".join([*lines, "", *sorted(declarations)]) + "\n", names, 0)
 
 
-class _Kernel(Function):
+class _AmdFunction(Function):
     """A pointer's type says which memory it points into."""
 
     def parameters(self, procedure: Procedure) -> None:
         self.pointers = {array: (_GLOBAL, f"%{array.name}") for array in procedure.arrays}
-        self.known.update({one: f"%variable.{number}" for number, one in enumerate(procedure.variables)})
+        self.known.update({variable: f"%variable.{number}" for number, variable in enumerate(procedure.variables)})
 
     def allocate(self, array: Array) -> None:
         kind = f"[{capacity(array.shape)} x {element_type(array.dtype, True)}]"

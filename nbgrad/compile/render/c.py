@@ -12,7 +12,7 @@ _LARGEST_ON_STACK = 64 << 10
 
 
 class C(CLike):
-    types = {BOOL: "bool", FLOAT32: "float", FLOAT64: "double"} | {one: f"{one.name}_t" for one in INTEGERS}
+    types = {BOOL: "bool", FLOAT32: "float", FLOAT64: "double"} | {dtype: f"{dtype.name}_t" for dtype in INTEGERS}
     suffixes = {FLOAT32: "f", UINT32: "u", INT64: "ll", UINT64: "ull"}  # noqa: RUF012
 
     def prelude(self) -> str:
@@ -23,12 +23,13 @@ class C(CLike):
 
     def parameters(self, space: str = "") -> str:
         """No pointer is `restrict`, since an output may be written over an input."""
-        arrays = [
-            f"{space}{'const ' * (one.memory is Memory.INPUT)}{self.types[stored_as(one.dtype)]} *{self.names[one]}"
-            for one in self.procedure.arrays
-        ]
-        variables = [f"const {self.types[passed_as(one)]} {self.names[one]}" for one in self.procedure.variables]
-        return self.parameter_list(arrays + variables)
+        parameters = []
+        for array in self.procedure.arrays:
+            qualifiers = space + "const " * (array.memory is Memory.INPUT)
+            parameters.append(f"{qualifiers}{self.types[stored_as(array.dtype)]} *{self.names[array]}")
+        for variable in self.procedure.variables:
+            parameters.append(f"const {self.types[passed_as(variable)]} {self.names[variable]}")
+        return self.parameter_list(parameters)
 
     def heading(self, name: str, threads: int) -> str:
         return f"void {name}({self.parameters()})"

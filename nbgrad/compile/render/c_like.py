@@ -20,7 +20,7 @@ from nbgrad.compile.ir.log import current_log
 from nbgrad.compile.ir.loops import Allocate, Barrier, Body, For, If, Let, Procedure, Section, Store, expressions_of
 from nbgrad.compile.ir.node import TRUE, Node, Scalar, walk
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.render.c_values import Text, Values, held_in
+from nbgrad.compile.render.c_values import ExpressionWriter, Text, held_in
 from nbgrad.compile.render.naming import without_needless_names
 from nbgrad.compile.target import Target
 
@@ -49,7 +49,7 @@ def _variable_name(variable: Node) -> str:
     return name if re.fullmatch("[a-z][0-9]*", name) else f"the_{name}"
 
 
-class CLike(Values):
+class CLike(ExpressionWriter):
     """Renders one procedure."""
 
     barrier: str
@@ -215,8 +215,9 @@ class CLike(Values):
         order = walk(roots, stop=self.names.__contains__)
         uses = Counter(roots)
         for node in order:
-            for operand in () if node in self.names else node.inputs:
-                uses[operand] += 1 + self.repeats_operands(node)
+            if node not in self.names:
+                for operand in node.inputs:
+                    uses[operand] += 1 + self.repeats_operands(node)
         texts: dict[Node, Text] = {}
         ours = []
         for node in order:

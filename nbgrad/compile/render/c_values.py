@@ -66,16 +66,13 @@ def passed_as(variable: Node) -> DType:
     return UINT8 if variable.dtype is BOOL else held_in(variable)
 
 
-def lanes_of(node: Node) -> int:
-    return node.shape[0] if node.shape else 1  # type: ignore[return-value]
-
-
-class Values(ABC):
+class ExpressionWriter(ABC):
     """`names` holds what is in scope, and `helpers` the functions that the source needs above it."""
 
     types: dict[DType, str]
     suffixes: dict[DType, str]  # of literals
     casts_by_call = False  # `int(x)`, not `(int)x`
+    has_min_and_max = False  # for integers of 32 bits and more
     float32_suffix = "f"  # of functions: `sqrtf`
 
     def __init__(self, target: Target) -> None:
@@ -197,6 +194,8 @@ class Values(ABC):
 
     def integer_function(self, op: Op, dtype: DType, operands: list[Text]) -> Text:
         """min, max or abs. C has none that fits every type, and its abs of the lowest integer is undefined."""
+        if self.has_min_and_max and op is not Op.ABS and dtype.bits >= 32:
+            return call(op.name.lower(), *operands)
         kind, name = self.types[dtype], f"{op.name.lower()}_{dtype.name}"
         if op is Op.ABS:
             negated = self.integer_operation(Op.NEG, dtype, [Text("a")]).text

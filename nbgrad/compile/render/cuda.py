@@ -9,10 +9,10 @@ from nbgrad.compile.ir.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
 from nbgrad.compile.ir.grid import BLOCK_NAMES, SHARED_ALIGNMENT
 from nbgrad.compile.ir.kernel import Array, Memory, Write
 from nbgrad.compile.ir.matrix import Matrix
-from nbgrad.compile.ir.node import Node
+from nbgrad.compile.ir.node import Node, lanes_of
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.render.c import C
-from nbgrad.compile.render.c_values import ATOM, Text, call, held_in, lanes_of, prefixed, stored_as
+from nbgrad.compile.render.c_values import ATOM, Text, call, held_in, prefixed, stored_as
 
 _SIGNED_NAMES = ("signed char", "short", "int", "long long")
 _UNSIGNED_NAMES = ("unsigned char", "unsigned short", "unsigned", "unsigned long long")
@@ -49,6 +49,7 @@ __device__ inline unsigned pair(unsigned short low, unsigned short high) { retur
 
 class Cuda(C):
     types = C.types | dict(zip(dtypes.INTEGERS, _SIGNED_NAMES + _UNSIGNED_NAMES, strict=True))
+    has_min_and_max = True
     barrier = "__syncthreads();"
 
     def prelude(self) -> str:
@@ -79,11 +80,6 @@ class Cuda(C):
         if old.is_float:
             return self.converted(call("__double_as_longlong", value), dtypes.INT64, new)
         return call("__longlong_as_double", self.converted(value, old, dtypes.INT64))
-
-    def integer_function(self, op: Op, dtype: DType, operands: list[Text]) -> Text:
-        if op is Op.ABS or dtype.bits < 32:
-            return super().integer_function(op, dtype, operands)
-        return call(op.name.lower(), *operands)
 
     def convert_float16(self, node: Node, value: Text) -> Text:
         name, definition = ("from_half", _FROM_HALF) if node.dtype is FLOAT32 else ("to_half", _TO_HALF)

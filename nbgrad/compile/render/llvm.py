@@ -34,7 +34,7 @@ from nbgrad.compile.ir.loops import (
     expressions_of,
     statements_in,
 )
-from nbgrad.compile.ir.node import TRUE, ZERO, Node, Scalar, walk
+from nbgrad.compile.ir.node import TRUE, ZERO, Node, Scalar, lanes_of, walk
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import ALIGNMENT, aligned, capacity
 from nbgrad.compile.target import Target
@@ -60,6 +60,33 @@ _FLOAT_INTRINSICS = {
 _ON_THE_SIGN = {Op.NEG: ("xor", -(1 << 31)), Op.ABS: ("and", (1 << 31) - 1)}
 
 
+#: An array up to this size goes on the stack, from where LLVM can lift it into registers, while the total allows.
+_LARGEST_ON_STACK, _STACK_BYTES = 4 << 10, 64 << 10
+#: LLVM's own fence does not promise to order x86's streaming stores.
+_FENCE, _X86_FENCE = "fence seq_cst", "call void @llvm.x86.sse.sfence()"
+
+
+def render_llvm(procedure: Procedure, target: Target) -> Source:
+    declarations: set[str] = set()
+    many = len(procedure.phases) > 1
+    names = tuple(f"{procedure.name}.{phase.title if many else 'kernel'}" for phase in procedure.phases)
+    fence = _X86_FENCE if target.triple.startswith("x86_64") else _FENCE
+    register_bytes = target.registers * target.vector_bytes
+    functions = [Function(procedure, phase, declarations, fence, register_bytes) for phase in procedure.phases]
+    lines = [f'target triple = "{target.triple}"']
+    spelled: dict[int, Node] = {}
+    for name, function in zip(names, functions, strict=True):
+        spelled |= {len(lines) + 2 + number: node for number, node in function.spelled.items()}
+        heading = f"define void @{name}(ptr %.arguments, i64 %.first, i64 %.last, ptr %.scratch) #0 {{"
+        lines += ["", heading, *function.lines, "}"]
+    attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{8 * target.vector_bytes}" }}'
+    lines += ["", *sorted(declarations), attributes]
+    text = "\n".join(lines) + "\n"
+    if log := current_log():
+        log.spelled[text] = spelled
+    return Source(text, names, max(function.scratch_bytes for function in functions))
+
+
 @cache
 def element_type(dtype: DType, in_memory: bool = False) -> str:
     """Narrow floats are held as their bits, and a bool takes a byte in memory."""
@@ -77,10 +104,6 @@ def _suffix(element: str, lanes: int) -> str:
     return ("" if lanes == 1 else f"v{lanes}") + {"float": "f32", "double": "f64", "ptr": "p0"}.get(element, element)
 
 
-def _lanes(node: Node) -> int:
-    return node.shape[0] if node.shape else 1  # type: ignore[return-value]
-
-
 @lru_cache(maxsize=1024)
 def _literal(node: Node) -> str:
     dtype, value = node.dtype, node.value
@@ -91,11 +114,8 @@ def _literal(node: Node) -> str:
     if not dtype.is_float:
         return str(value - (value >> (dtype.bits - 1) > 0) * (1 << dtype.bits))
     # LLVM takes a decimal only where it is exact.
-    return (
-        f"{value:.4f}"
-        if abs(value) < 1e9 and (value * 16).is_integer()
-        else "0x" + struct.pack(">d", value).hex().upper()
-    )
+    is_exact = abs(value) < 1e9 and (value * 16).is_integer()
+    return f"{value:.4f}" if is_exact else "0x" + struct.pack(">d", value).hex().upper()
 
 
 def _works_on_floats(node: Node) -> bool:
@@ -104,8 +124,8 @@ def _works_on_floats(node: Node) -> bool:
         return True
     if node.op in (Op.SHL, Op.SHR):
         return False
-    integers = walk([node], stop=lambda one: one.op in (Op.READ, Op.BITCAST) or one.dtype.is_float)
-    return any(one.op is Op.BITCAST for one in integers)
+    integers = walk([node], stop=lambda operand: operand.op in (Op.READ, Op.BITCAST) or operand.dtype.is_float)
+    return any(operand.op is Op.BITCAST for operand in integers)
 
 
 def _constant_lanes(offsets: Node) -> list[int] | None:
@@ -113,7 +133,7 @@ def _constant_lanes(offsets: Node) -> list[int] | None:
     form = linear_form(offsets)
     if [term.op for term in form.terms] != [Op.IOTA]:
         return None
-    return [form.offset + lane * next(iter(form.terms.values())) for lane in range(_lanes(offsets))]
+    return [form.offset + lane * next(iter(form.terms.values())) for lane in range(lanes_of(offsets))]
 
 
 def _only_lane(mask: Node) -> int | None:
@@ -121,9 +141,8 @@ def _only_lane(mask: Node) -> int | None:
     leaves = [node for node in walk([mask]) if node.op is Op.READ or not (node.inputs or node.is_constant)]
     if not leaves or any(leaf.op is not Op.IOTA for leaf in leaves):
         return None
-    chosen = np.flatnonzero(
-        evaluate(mask, {leaf: np.arange(_lanes(leaf), dtype=leaf.dtype.numpy) for leaf in leaves}, {})
-    )
+    iotas = {leaf: np.arange(lanes_of(leaf), dtype=leaf.dtype.numpy) for leaf in leaves}
+    chosen = np.flatnonzero(evaluate(mask, iotas, {}))
     return int(chosen[0]) if len(chosen) == 1 else None
 
 
@@ -171,7 +190,7 @@ class Instructions:
             if pins and element in ("float", "i32"):
                 return kind, self.pinned(element, _literal(node), lanes)
             return kind, f"splat ({element} {_literal(node)})"
-        return kind, names[node] if _lanes(node) == lanes else self.broadcast(element, names[node], lanes)
+        return kind, names[node] if lanes_of(node) == lanes else self.broadcast(element, names[node], lanes)
 
     def broadcast(self, element: str, scalar: str, lanes: int) -> str:
         kind = vector_of(element, lanes)
@@ -185,7 +204,7 @@ class Instructions:
         return self.broadcast(element, self.emit(f"load volatile {element}, ptr {name}"), lanes)
 
     def spell(self, node: Node, names: MutableMapping[Node, str]) -> str:
-        op, lanes = node.op, _lanes(node)
+        op, lanes = node.op, lanes_of(node)
         if op is Op.CONSTANT:
             return _literal(node)
         if op is Op.IOTA:
@@ -200,9 +219,8 @@ class Instructions:
         if op is Op.WHERE:
             return self.emit(f"select {typed}")
         if op is Op.SHUFFLE:
-            return self.emit(
-                f"shufflevector {typed}, <{lanes} x i32> <{', '.join(f'i32 {at}' for at in node.argument(tuple))}>"
-            )
+            chosen = ", ".join(f"i32 {at}" for at in node.argument(tuple))
+            return self.emit(f"shufflevector {typed}, <{lanes} x i32> <{chosen}>")
         if op is Op.CAST:
             return self.cast(first, dtype, node.dtype, lanes)
         if op is Op.BITCAST:
@@ -255,7 +273,7 @@ class Instructions:
         return self.emit(f"getelementptr {element_type(array.dtype, True)}, ptr {start or f'%{array.name}'}, {address}")
 
     def read(self, node: Node, names: MutableMapping[Node, str]) -> str:
-        array, (address, mask, *offsets), lanes = node.argument(Array), node.inputs, _lanes(node)
+        array, (address, mask, *offsets), lanes = node.argument(Array), node.inputs, lanes_of(node)
         element, size = element_type(array.dtype, True), array.dtype.itemsize
         kind, suffix = vector_of(element, lanes), _suffix(element, lanes)
         if lanes == 1 and mask is not TRUE:  # what is left of a vector of one lane
@@ -270,8 +288,8 @@ class Instructions:
         elif mask is TRUE and (known := _constant_lanes(offsets[0])):
             value = "poison"
             for lane, offset in enumerate(known):
-                one = self.emit(f"load {element}, ptr {self.pointer(array, f'i64 {offset}', start)}, align {size}")
-                value = self.emit(f"insertelement {kind} {value}, {element} {one}, i64 {lane}")
+                scalar = self.emit(f"load {element}, ptr {self.pointer(array, f'i64 {offset}', start)}, align {size}")
+                value = self.emit(f"insertelement {kind} {value}, {element} {scalar}, i64 {lane}")
         elif mask is TRUE and address is ZERO and array.shape == (lanes,):
             # A table that fills one vector. LLVM makes one permutation of this, where the machine has that.
             table, value = self.emit(f"load {kind}, ptr {start}, align {size}"), "poison"
@@ -280,8 +298,8 @@ class Instructions:
             places = places if wide == narrow else self.emit(f"trunc {wide} {places} to {narrow}")
             for lane in range(lanes):
                 place = self.emit(f"extractelement {narrow} {places}, i64 {lane}")
-                one = self.emit(f"extractelement {kind} {table}, i32 {place}")
-                value = self.emit(f"insertelement {kind} {value}, {element} {one}, i64 {lane}")
+                scalar = self.emit(f"extractelement {kind} {table}, i32 {place}")
+                value = self.emit(f"insertelement {kind} {value}, {element} {scalar}, i64 {lane}")
         else:
             pointers = self.pointer(array, " ".join(self.widened(offsets[0], names, lanes)), start)
             value = self.call(kind, f"masked.gather.{suffix}.v{lanes}p0", (vector_of("ptr", lanes), pointers), *rest)
@@ -295,61 +313,26 @@ class Instructions:
         value = self.emit(f"zext {held} {value} to {kind}") if array.dtype is BOOL else value
         start = self.pointer(array, f"i64 {names[address]}")
         rest = (("i32", str(size)), self.widened(mask, names, lanes))
+
+        def store_lane(lane: int, offset: int) -> None:
+            scalar = self.emit(f"extractelement {kind} {value}, i64 {lane}")
+            pointer = self.pointer(array, f"i64 {offset}", start)
+            self.lines.append(f"  store {element} {scalar}, ptr {pointer}, align {size}")
+
         if mask is TRUE and not offsets:
             self.lines.append(f"  store {kind} {value}, ptr {start}, align {size}")
         elif not offsets and lanes > 1 and (lane := _only_lane(mask)) is not None:
             # LLVM would do this itself, but with AVX-512 it forgets a truncation before it and writes too many bytes.
-            one = self.emit(f"extractelement {kind} {value}, i64 {lane}")
-            self.lines.append(f"  store {element} {one}, ptr {self.pointer(array, f'i64 {lane}', start)}, align {size}")
+            store_lane(lane, lane)
         elif not offsets:
             self.call("void", f"masked.store.{suffix}.p0", (kind, value), ("ptr", start), *rest)
         elif mask is TRUE and (known := _constant_lanes(offsets[0])):
             for lane, offset in enumerate(known):
-                one = self.emit(f"extractelement {kind} {value}, i64 {lane}")
-                self.lines.append(
-                    f"  store {element} {one}, ptr {self.pointer(array, f'i64 {offset}', start)}, align {size}"
-                )
+                store_lane(lane, offset)
         else:
             pointers = self.pointer(array, " ".join(self.widened(offsets[0], names, lanes)), start)
-            self.call(
-                "void", f"masked.scatter.{suffix}.v{lanes}p0", (kind, value), (vector_of("ptr", lanes), pointers), *rest
-            )
-
-
-#: An array up to this size goes on the stack, from where LLVM can lift it into registers, while the total allows.
-_LARGEST_ON_STACK, _STACK_BYTES = 4 << 10, 64 << 10
-#: LLVM's own fence does not promise to order x86's streaming stores.
-_FENCE, _X86_FENCE = "fence seq_cst", "call void @llvm.x86.sse.sfence()"
-
-
-def render_llvm(procedure: Procedure, target: Target) -> Source:
-    declarations: set[str] = set()
-    many = len(procedure.phases) > 1
-    names = tuple(
-        f"{procedure.name}.{phase.title}" if many else f"{procedure.name}.kernel" for phase in procedure.phases
-    )
-    fence = _X86_FENCE if target.triple.startswith("x86_64") else _FENCE
-    register_bytes = target.registers * target.vector_bytes
-    functions = [Function(procedure, phase, declarations, fence, register_bytes) for phase in procedure.phases]
-    lines = [f'target triple = "{target.triple}"']
-    spelled: dict[int, Node] = {}
-    for name, function in zip(names, functions, strict=True):
-        spelled |= {len(lines) + 2 + number: node for number, node in function.spelled.items()}
-        lines += [
-            "",
-            f"define void @{name}(ptr %.arguments, i64 %.first, i64 %.last, ptr %.scratch) #0 {{",
-            *function.lines,
-            "}",
-        ]
-    lines += [
-        "",
-        *sorted(declarations),
-        f'attributes #0 = {{ nounwind "min-legal-vector-width"="{8 * target.vector_bytes}" }}',
-    ]
-    text = "\n".join(lines) + "\n"
-    if log := current_log():
-        log.spelled[text] = spelled
-    return Source(text, names, max(function.scratch_bytes for function in functions))
+            scatter = f"masked.scatter.{suffix}.v{lanes}p0"
+            self.call("void", scatter, (kind, value), (vector_of("ptr", lanes), pointers), *rest)
 
 
 class Function(Instructions):
@@ -371,7 +354,8 @@ class Function(Instructions):
         self.scratch_bytes = self.stack_bytes = 0
         self.label(".entry")
         self.parameters(procedure)
-        for array in dict.fromkeys(one.array for one in statements_in(phase.body) if isinstance(one, Allocate)):
+        allocations = (statement for statement in statements_in(phase.body) if isinstance(statement, Allocate))
+        for array in dict.fromkeys(allocation.array for allocation in allocations):
             self.allocate(array)
         self.streamed, self.has_streamed = procedure.streamed, False
         self.body(phase.body)
@@ -389,11 +373,8 @@ class Function(Instructions):
         for number, array in enumerate(arrays):
             self.lines.append(f"  %{array.name} = load ptr, ptr {self.argument(number)}")
         for number, variable in enumerate(variables, len(arrays)):
-            name = self.known[variable] = (
-                f"%variable.{variable.argument(Scalar).name}".encode("ascii", "backslashreplace")
-                .decode()
-                .replace("\\", "$")
-            )
+            escaped = variable.argument(Scalar).name.encode("ascii", "backslashreplace").decode().replace("\\", "$")
+            name = self.known[variable] = f"%variable.{escaped}"
             self.lines.append(f"  {name} = load {element_type(variable.dtype)}, ptr {self.argument(number)}")
 
     def argument(self, number: int) -> str:
@@ -422,11 +403,10 @@ class Function(Instructions):
                         self.write(write, names)
                         self.spelled[len(self.lines) - 1] = write.value
                 case For():
-                    is_tasks = statement.mode is Mode.CORES
-                    self.loop(
-                        statement,
-                        *(("%.first", "%.last") if is_tasks else (names[statement.start], names[statement.stop])),
-                    )
+                    if statement.mode is Mode.CORES:
+                        self.loop(statement, "%.first", "%.last")
+                    else:
+                        self.loop(statement, names[statement.start], names[statement.stop])
                     self.pins_constants |= has_tile
                 case If():
                     self.branch(statement, names[statement.condition])
@@ -473,9 +453,8 @@ class Function(Instructions):
         self.lines.append(f"  br label %{name}.step")
         self.label(f"{name}.step")
         self.lines.append(f"  %{name}.next = add nsw i64 %{name}.at, 1")
-        self.lines.append(
-            f"  br i1 {self.emit(f'icmp slt i64 %{name}.next, {stop}')}, label %{name}.loop, label %{name}.done"
-        )
+        goes_on = self.emit(f"icmp slt i64 %{name}.next, {stop}")
+        self.lines.append(f"  br i1 {goes_on}, label %{name}.loop, label %{name}.done")
         self.label(f"{name}.done")
 
     def branch(self, test: If, condition: str) -> None:

@@ -9,21 +9,10 @@ from nbgrad.compile.ir import dtype as dtypes
 from nbgrad.compile.ir.dtype import BOOL, FLOAT16, FLOAT32, INDEX, INT32, INT64, DType
 from nbgrad.compile.ir.grid import BLOCK_NAMES, SHARED_ALIGNMENT
 from nbgrad.compile.ir.kernel import Array, Memory, Write
-from nbgrad.compile.ir.node import Node
+from nbgrad.compile.ir.node import Node, lanes_of
 from nbgrad.compile.ir.op import COMPARISONS, Op
 from nbgrad.compile.render.c import C
-from nbgrad.compile.render.c_values import (
-    ATOM,
-    OVERFLOWING,
-    PREFIX,
-    SIGNS,
-    Text,
-    call,
-    held_in,
-    lanes_of,
-    prefixed,
-    stored_as,
-)
+from nbgrad.compile.render.c_values import ATOM, OVERFLOWING, PREFIX, SIGNS, Text, call, held_in, prefixed, stored_as
 from nbgrad.compile.rules.numerics.formulas import SIGNED, UNSIGNED
 
 _INTEGER_NAMES = ("char", "short", "int", "long", "uchar", "ushort", "uint", "ulong")
@@ -33,6 +22,7 @@ class OpenCl(C):
     types = C.types | dict(zip(dtypes.INTEGERS, _INTEGER_NAMES, strict=True))
     suffixes = C.suffixes | {INT64: "l", dtypes.UINT64: "ul"}
     float32_suffix = ""
+    has_min_and_max = True
     barrier = "barrier(CLK_LOCAL_MEM_FENCE);"
 
     def prelude(self) -> str:
@@ -55,11 +45,6 @@ class OpenCl(C):
     def bitcast(self, value: Text, old: DType, new: DType) -> Text:
         # A scalar of a small type may have been promoted, but a float and its bits never are.
         return call(f"as_{self.types[new]}", value)
-
-    def integer_function(self, op: Op, dtype: DType, operands: list[Text]) -> Text:
-        if op is Op.ABS or dtype.bits < 32:
-            return super().integer_function(op, dtype, operands)
-        return call(op.name.lower(), *operands)
 
     # Vectors.
 

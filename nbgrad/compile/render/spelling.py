@@ -160,7 +160,9 @@ class _Walker:
         def evaluated(node: Node) -> Code:
             """All is evaluated before anything is written."""
             code, reads = self.value(node), walk([node], stop=self.names.__contains__)
-            is_at_risk = len(store.writes) > 1 and any(one.op is Op.READ and one not in self.names for one in reads)
+            is_at_risk = len(store.writes) > 1 and any(
+                operand.op is Op.READ and operand not in self.names for operand in reads
+            )
             return self.named(code) if is_at_risk else code
 
         parts = [[evaluated(node) for node in (*write.position, write.value)] for write in store.writes]

@@ -85,7 +85,10 @@ class Wgsl(CLike):
             self.names[variable] = f"bool(arguments.{field})" if variable.dtype is BOOL else f"arguments.{field}"
 
     def prelude(self) -> str:
-        fields = ["zero: u32", *(f"{field}: {self.types[passed_as(one)]}" for one, field in self.fields.items())]
+        fields = [
+            "zero: u32",
+            *(f"{field}: {self.types[passed_as(variable)]}" for variable, field in self.fields.items()),
+        ]
         lines = ["struct Arguments {", *(f"  @size({SLOT_BYTES}) {field}," for field in fields), "}"]
         # All are writable, since WebGPU lets no buffer be bound in two ways, and inputs share buffers with outputs.
         for number, array in enumerate(self.procedure.arrays):

@@ -10,6 +10,7 @@ import math
 from nbgrad.compile.interpret.elementwise import apply_elementwise, leaf_value
 from nbgrad.compile.ir.dtype import BOOL, FLOAT32, FLOAT64, INDEX, Family
 from nbgrad.compile.ir.indices import indices
+from nbgrad.compile.ir.linear import is_index_comparison
 from nbgrad.compile.ir.node import Node, constant
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
 from nbgrad.compile.ir.rewrite import Rules
@@ -63,11 +64,8 @@ def multiply_by_exact_reciprocal(node: Node) -> Node | None:
     if node.dtype not in (FLOAT32, FLOAT64) or not divisor.is_constant:
         return None
     mantissa, exponent = math.frexp(divisor.value)
-    return (
-        dividend * constant(1 / divisor.value, node.dtype, divisor.shape)
-        if abs(mantissa) == 0.5 and abs(exponent) < 100
-        else None
-    )
+    is_exact = abs(mantissa) == 0.5 and abs(exponent) < 100
+    return dividend * constant(1 / divisor.value, node.dtype, divisor.shape) if is_exact else None
 
 
 @algebra.rule(Op.NEG, Op.NOT)
@@ -100,7 +98,7 @@ def simplify_logic(node: Node) -> Node | None:
 def negate_comparison(node: Node) -> Node | None:
     """~(i < j) → j ≤ i, for indices"""
     (comparison,) = node.inputs
-    if comparison.op not in (Op.LT, Op.LE) or comparison.inputs[0].dtype is not INDEX:
+    if not is_index_comparison(comparison):
         return None
     return comparison.inputs[1].apply(Op.LE if comparison.op is Op.LT else Op.LT, comparison.inputs[0])
 

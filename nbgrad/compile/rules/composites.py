@@ -57,9 +57,8 @@ def attention_rules(readers: Counter[Node]) -> Rules:
         values = Node(Op.INPUT, node.dtype, (), 1, node.inputs[1].shape)
         result = product.expanded((powers, values)) * Node(Op.EXPAND, node.dtype, scale.inputs, None, node.shape)
         (maximum,) = (x for x in walk([shares]) if x.op is Op.REDUCE and x.argument(Reduction).combiner is MAXIMUM)
-        marked = Node(
-            Op.REDUCE, node.dtype, maximum.inputs, AttentionMaximum(*maximum.argument(Reduction)), maximum.shape
-        )
+        reduction = AttentionMaximum(*maximum.argument(Reduction))
+        marked = Node(Op.REDUCE, node.dtype, maximum.inputs, reduction, maximum.shape)
         attention = Composite("attention", (), Rewriter(NO_RULES, {maximum: marked})(result))
         return Node(Op.COMPOSITE, node.dtype, (softmax.inputs[0], node.inputs[1]), attention, node.shape)
 

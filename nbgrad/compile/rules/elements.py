@@ -12,7 +12,7 @@ from nbgrad.compile.ir.combiner import ARGMAX, ARGMIN
 from nbgrad.compile.ir.dtype import INDEX, INT32
 from nbgrad.compile.ir.graph import AttentionMaximum, Reduction, Strided, Window
 from nbgrad.compile.ir.indices import clamp
-from nbgrad.compile.ir.kernel import Array
+from nbgrad.compile.ir.kernel import Array, Index
 from nbgrad.compile.ir.log import current_log
 from nbgrad.compile.ir.node import ZERO, Axis, Folding, Node, Role, all_of
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
@@ -20,7 +20,6 @@ from nbgrad.compile.ir.rewrite import Rule, Rules
 from nbgrad.compile.ir.size import Shape, Size, capacity, index_of, product
 from nbgrad.compile.rules.algebra import simplify
 
-Index = tuple[Node, ...]
 _pushing = Rules()
 
 

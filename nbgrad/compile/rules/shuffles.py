@@ -10,8 +10,8 @@ from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.kernel import Array
 from nbgrad.compile.ir.linear import LinearForm, is_index_comparison, linear_form, margin
 from nbgrad.compile.ir.log import record_step
-from nbgrad.compile.ir.loops import Body, Statement, Store, expressions_of, map_expressions, with_inner
-from nbgrad.compile.ir.node import TRUE, Node, all_of, conjuncts, iota, walk
+from nbgrad.compile.ir.loops import Body, Statement, Store, arrays_written, expressions_of, map_expressions, with_inner
+from nbgrad.compile.ir.node import TRUE, Node, all_of, conjuncts, iota, lanes_of, walk
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter, Rules
 
@@ -37,19 +37,13 @@ def _shuffle(first: Node, second: Node, lanes: Sequence[int]) -> Node:
     return Node(Op.SHUFFLE, first.dtype, (first, second), tuple(lanes), first.shape)
 
 
-def _lanes(vector: Node) -> int:
-    (lanes,) = vector.shape
-    assert isinstance(lanes, int)
-    return lanes
-
-
 @shuffles.rule(Op.READ)
 def read_backwards(read: Node) -> Node | None:
     """a[i - iota(n)] → a[i - n + 1 :+ n], reversed"""
     if _lane_stride(read) != -1:
         return None
-    forwards = _dense(read, 1 - _lanes(read))
-    return _shuffle(forwards, forwards, range(_lanes(read))[::-1])
+    forwards = _dense(read, 1 - lanes_of(read))
+    return _shuffle(forwards, forwards, range(lanes_of(read))[::-1])
 
 
 @shuffles.rule(Op.READ)
@@ -57,7 +51,7 @@ def read_every_other(read: Node) -> Node | None:
     """a[i + 2·iota(n)] → alternate lanes of a[i :+ n] and a[i + n - 1 :+ n]"""
     if len(read.inputs) != 3 or _lane_stride(read.with_inputs((read.inputs[0], TRUE, read.inputs[2]))) != 2:
         return None
-    lanes = _lanes(read)  # the second vector overlaps the first by one, so as to end on the last element wanted
+    lanes = lanes_of(read)  # the second vector overlaps the first by one, so as to end on the last element wanted
     halves = []
     for offset in (0, lanes - 1):
         if (mask := _spread(read.inputs[1], lanes, offset)) is None:
@@ -75,7 +69,7 @@ def _spread(mask: Node, lanes: int, offset: int) -> Node | None:
             if [term for term in slack.terms if term.shape] != [lane]:
                 return None
             step = slack.terms[lane]
-            reach = slack.plus(LinearForm({lane: step}), -1).node // abs(step) * 2
+            reach = slack.without(lane).node // abs(step) * 2
             test = simplify_index(lane + offset <= reach if step < 0 else -reach <= lane + offset)
         tests.append(test)
     return all_of(tests)
@@ -92,17 +86,17 @@ def transpose_tiles(body: Body) -> Body:
 
 
 def _transposed_columns(stores: Body) -> dict[Node, Node]:
-    written = {write.array for store in stores if isinstance(store, Store) for write in store.writes}
+    written = arrays_written(stores)
     families: dict[tuple[Array, Node, Node], dict[int, Node]] = defaultdict(dict)
     expressions = [node for store in stores for node in expressions_of(store)]
     for read in walk(expressions, stop=lambda node: not node.contents & _IOTAS):
-        if _lane_stride(read) and read.arg not in written and _lanes(read) in (4, 8, 16):
+        if _lane_stride(read) and read.arg not in written and lanes_of(read) in (4, 8, 16):
             first = linear_form(read.inputs[0])
             families[read.argument(Array), LinearForm(first.terms).node, read.inputs[2]][first.offset] = read
     replacements: dict[Node, Node] = {}
     for family in families.values():
         for start, read in sorted(family.items()):
-            lanes, stride = _lanes(read), _lane_stride(read) or 0
+            lanes, stride = lanes_of(read), _lane_stride(read) or 0
             if read not in replacements and all(start + step in family for step in range(lanes)):
                 columns = _transpose([_dense(read, row * stride) for row in range(lanes)])
                 replacements.update((family[start + step], column) for step, column in enumerate(columns))

@@ -42,7 +42,8 @@ def optional_rules() -> dict[str, str]:
 
 def check_optional(names: frozenset[str]) -> None:
     """Raise NeededRule unless a program is right without these rules."""
-    for name in sorted(names.difference(optional := optional_rules())):
+    if needed := names.difference(optional := optional_rules()):
+        name = min(needed)
         guesses = "".join(f" Did you mean {guess}?" for guess in get_close_matches(name.lower(), optional, 1, 0.8))
         raise NeededRule(
             f"cannot switch off {name}: only rules that simplify or speed up a program can be. "

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from nbgrad.compile.ir.combiner import ARGMAX, ARGMIN
 from nbgrad.compile.ir.custom import results_of
-from nbgrad.compile.ir.graph import Graph, Reduction, Strided
+from nbgrad.compile.ir.graph import Graph, Reduction, Strided, places_of_parts
 from nbgrad.compile.ir.log import begin_pass, current_log
 from nbgrad.compile.ir.node import Node, constant, walk
 from nbgrad.compile.ir.op import ELEMENTWISE, GRAPH_ONLY, VIEWS, Op
 from nbgrad.compile.ir.rewrite import Rewriter, Rules
-from nbgrad.compile.ir.size import Size
 from nbgrad.compile.rules.algebra import algebra
 from nbgrad.compile.rules.checks import fault_of
 from nbgrad.compile.rules.composites import composites, with_attention
@@ -21,6 +20,48 @@ from nbgrad.compile.target import Options
 
 _movement = Rules()
 _SCALARS = (Op.CONSTANT, Op.VARIABLE)
+
+
+class Simplified(NamedTuple):
+    nodes: list[Node]  # what the node at each of the graph's positions became
+    outputs: list[Node]
+    faults: list[Node]  # each check's test, as a result of its own
+    together: list[Node]  # what `fuse()` was called on
+    origins: dict[Node, frozenset[int]]  # the positions that each node stands for
+
+
+def simplify_graph(graph: Graph, options: Options, most_parts: int) -> Simplified:
+    if log := current_log():
+        log.origins.update(_origins(graph.nodes, [False] * len(graph.nodes)))
+    begin_pass("algebra")
+    graph = with_attention(graph)
+    # Checks are set aside first, since algebra may find that nothing needs the value that one of them guards.
+    checks = [fault_of(node) for node in walk(graph.results) if node.op is Op.CHECK]
+    built_in = tensors + long_concatenations(most_parts)
+    simplify = Rewriter(as_rules(options.rules) + built_in if options.rules else built_in)
+    outputs, faults = [simplify(node) for node in graph.results], list(dict.fromkeys(map(simplify, checks)))
+    for node in [node for node in simplify.done if node.op is Op.CUSTOM]:
+        for result in results_of(node):  # a launch stores these too, needed or not
+            simplify(result)
+    nodes = [simplify.done.get(node, node) for node in graph.nodes]
+    origins = _origins(nodes, [node.op is Op.COMPOSITE and node in simplify.done for node in graph.nodes])
+    for position, node in enumerate(graph.nodes):
+        if node.op is Op.CHECK and (fault := simplify.done.get(fault_of(node))) is not None:
+            origins[fault] = frozenset({position})
+    together = [simplify.done[node] for node in graph.nodes if node.op is Op.FUSE and node in simplify.done]
+    return Simplified(nodes, outputs, faults, together, origins)
+
+
+def _origins(nodes: Sequence[Node], are_expansions: Sequence[bool]) -> dict[Node, frozenset[int]]:
+    """The positions of each node. A composite's position also goes to the arithmetic inside its expansion."""
+    found: dict[Node, list[int]] = {}
+    earlier: set[Node] = set()
+    for position, (node, is_expansion) in enumerate(zip(nodes, are_expansions, strict=True)):
+        inside = walk([node], stop=earlier.__contains__)[:-1] if is_expansion else []
+        for part in [x for x in inside if x.inputs and x.op not in VIEWS and x not in earlier] + [node]:
+            found.setdefault(part, []).append(position)
+        earlier.add(node)
+    return {node: frozenset(positions) for node, positions in found.items()}
 
 
 def reshaped(node: Node, like: Node) -> Node:
@@ -126,11 +167,9 @@ def reduce_at_most_one(node: Node) -> Node | None:
         return None
     if combiner in (ARGMAX, ARGMIN):
         return constant(0, node.dtype, node.shape)
-    return (
-        constant(combiner.identity([node.dtype])[0].value, node.dtype, node.shape)
-        if 0 in sizes
-        else reshaped(source, node)
-    )
+    if 0 in sizes:
+        return constant(combiner.identity([node.dtype])[0].value, node.dtype, node.shape)
+    return reshaped(source, node)
 
 
 @_movement.rule(Op.CHECK)
@@ -154,57 +193,12 @@ def long_concatenations(most_parts: int) -> Rules:
         """concatenate(x, y, …) → zeros, after out[:n] = x, out[n : n + m] = y, …"""
         if len(node.inputs) <= most_parts:
             return None
-        along, rank = node.argument(int), len(node.shape)
         result = constant(0, node.dtype, node.shape)
-        start: Size = 0
-        for part in node.inputs:
-            strided = Strided(tuple(start if axis == along else 0 for axis in range(rank)), (1,) * rank)
-            result, start = Node(Op.UPDATE, node.dtype, (result, part), strided, node.shape), start + part.shape[along]
+        for part, strided in places_of_parts(node):
+            result = Node(Op.UPDATE, node.dtype, (result, part), strided, node.shape)
         return result
 
     return rules
 
 
 tensors = _movement + composites + algebra
-
-
-class Simplified(NamedTuple):
-    nodes: list[Node]  # what the node at each of the graph's positions became
-    outputs: list[Node]
-    faults: list[Node]  # each check's test, as a result of its own
-    together: list[Node]  # what `fuse()` was called on
-    origins: dict[Node, frozenset[int]]  # the positions that each node stands for
-
-
-def simplify_graph(graph: Graph, options: Options, most_parts: int) -> Simplified:
-    if log := current_log():
-        log.origins.update(_origins(graph.nodes, [False] * len(graph.nodes)))
-    begin_pass("algebra")
-    graph = with_attention(graph)
-    # Checks are set aside first, since algebra may find that nothing needs the value that one of them guards.
-    checks = [fault_of(node) for node in walk(graph.results) if node.op is Op.CHECK]
-    built_in = tensors + long_concatenations(most_parts)
-    simplify = Rewriter(as_rules(options.rules) + built_in if options.rules else built_in)
-    outputs, faults = [simplify(node) for node in graph.results], list(dict.fromkeys(map(simplify, checks)))
-    for node in [node for node in simplify.done if node.op is Op.CUSTOM]:
-        for result in results_of(node):  # a launch stores these too, needed or not
-            simplify(result)
-    nodes = [simplify.done.get(node, node) for node in graph.nodes]
-    origins = _origins(nodes, [node.op is Op.COMPOSITE and node in simplify.done for node in graph.nodes])
-    for position, node in enumerate(graph.nodes):
-        if node.op is Op.CHECK and (fault := simplify.done.get(fault_of(node))) is not None:
-            origins[fault] = frozenset({position})
-    together = [simplify.done[node] for node in graph.nodes if node.op is Op.FUSE and node in simplify.done]
-    return Simplified(nodes, outputs, faults, together, origins)
-
-
-def _origins(nodes: Sequence[Node], are_expansions: Sequence[bool]) -> dict[Node, frozenset[int]]:
-    """The positions of each node. A composite's position also goes to the arithmetic inside its expansion."""
-    found: dict[Node, list[int]] = {}
-    earlier: set[Node] = set()
-    for position, (node, is_expansion) in enumerate(zip(nodes, are_expansions, strict=True)):
-        inside = walk([node], stop=earlier.__contains__)[:-1] if is_expansion else []
-        for part in [x for x in inside if x.inputs and x.op not in VIEWS and x not in earlier] + [node]:
-            found.setdefault(part, []).append(position)
-        earlier.add(node)
-    return {node: frozenset(positions) for node, positions in found.items()}

@@ -94,7 +94,7 @@ def _with_numbers_spread(node: Node) -> Node:
     if node.op not in ELEMENTWISE:
         return node
     shape = next((operand.shape for operand in node.inputs if operand.shape and not operand.is_constant), ())
-    inputs = [constant(one.value, one.dtype) if one.is_constant else one for one in node.inputs]
+    inputs = [constant(operand.value, operand.dtype) if operand.is_constant else operand for operand in node.inputs]
     inputs = [Node(Op.EXPAND, x.dtype, (x,), None, shape) if shape and x.inputs and not x.shape else x for x in inputs]
     return Node(node.op, node.dtype, tuple(inputs), node.arg, shape)
 

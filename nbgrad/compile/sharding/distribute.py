@@ -10,7 +10,7 @@ from nbgrad.compile.ir.graph import Graph, stored_form
 from nbgrad.compile.ir.log import begin_pass, current_log, record_step
 from nbgrad.compile.ir.node import Node, walk
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
-from nbgrad.compile.ir.rewrite import RewriteLoop, Rewriter
+from nbgrad.compile.ir.rewrite import RewriteLoop, Rewriter, Rules
 from nbgrad.compile.ir.sharding import Collective, Sharding, Split
 from nbgrad.compile.rules.tensors import tensors
 from nbgrad.compile.sharding.binding import bind_device_axis
@@ -41,20 +41,6 @@ class Distributed(NamedTuple):
         return parts, splits
 
 
-def carry_device_axis(roots: Sequence[Node], sharding: Sharding) -> dict[Node, Node]:
-    """What each node becomes: a JOIN if it is split."""
-    rules = sharding_rules(sharding)
-    try:
-        rewriter = Rewriter(rules)
-        for root in roots:
-            rewriter(root)
-    except RewriteLoop:  # thousands of replicated operations in a row are sliced at their end
-        rewriter = Rewriter(rules.without(frozenset({"split_the_operands"})))
-        for root in roots:
-            rewriter(root)
-    return rewriter.done
-
-
 def distribute(roots: Sequence[Node], sharding: Sharding, origins: Mapping[Node, frozenset[int]]) -> Distributed:
     """One device's graph. `origins` gives the user's operations that each whole tensor stands for."""
     begin_pass("sharding")
@@ -76,10 +62,7 @@ def distribute(roots: Sequence[Node], sharding: Sharding, origins: Mapping[Node,
     if current_log():
         why = "Each device takes one position along the axis of devices, which its kernels see as the variable device."
         record_step("bind_device_axis", why, Graph.of(*merged), Graph.of(*bound))
-    simplify = Rewriter(tensors)
-    for root in bound:
-        simplify(root)
-    apply(simplify.done)
+    apply(_rewritten(bound, tensors))
     causes = _causes(parts, {}) | causes
     for made in [made for made in causes if made.op is Op.COLLECTIVE and made.argument(Collective).combiner]:
         causes[made] = causes[made.inputs[0]]  # the sum, and not whatever wants its parts
@@ -94,6 +77,23 @@ def distribute(roots: Sequence[Node], sharding: Sharding, origins: Mapping[Node,
         log.origins.update(own)
     reasons = {made: _reason(made, by, by in checks) for made, by in causes.items() if made.op is Op.COLLECTIVE}
     return Distributed({node: (part, split_of(carried[node])) for node, part in parts.items()}, own, reasons)
+
+
+def carry_device_axis(roots: Sequence[Node], sharding: Sharding) -> dict[Node, Node]:
+    """What each node becomes: a JOIN if it is split."""
+    rules = sharding_rules(sharding)
+    try:
+        return _rewritten(roots, rules)
+    except RewriteLoop:  # thousands of replicated operations in a row are sliced at their end
+        return _rewritten(roots, rules.without(frozenset({"split_the_operands"})))
+
+
+def _rewritten(roots: Sequence[Node], rules: Rules) -> dict[Node, Node]:
+    """What each node under `roots` becomes."""
+    rewriter = Rewriter(rules)
+    for root in roots:
+        rewriter(root)
+    return rewriter.done
 
 
 def _causes(parts: Mapping[Node, Node], carried: Mapping[Node, Node]) -> dict[Node, Node]:

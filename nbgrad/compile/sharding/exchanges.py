@@ -12,7 +12,7 @@ from nbgrad.compile.ir.graph import stored_form
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.sharding import Collective
-from nbgrad.compile.ir.size import capacity
+from nbgrad.compile.memory import nbytes_of
 
 #: Up to this many bytes, an all-reduce costs more in waiting than in moving.
 SMALL_BYTES = 256 << 10
@@ -50,17 +50,13 @@ class Exchange:
         return nbytes * (devices - 1) // devices
 
 
-def _nbytes(node: Node) -> int:
-    return capacity(node.shape) * node.dtype.itemsize
-
-
 def _collective_of(group: FusionGroup) -> Node | None:
     return group.stored[0].node if group.stored and group.stored[0].node.op is Op.COLLECTIVE else None
 
 
 def _is_small(group: FusionGroup) -> bool:
     node = _collective_of(group)
-    return node is not None and node.argument(Collective).name == "all_reduce" and _nbytes(node) <= SMALL_BYTES
+    return node is not None and node.argument(Collective).name == "all_reduce" and nbytes_of(node) <= SMALL_BYTES
 
 
 def _sources_and_results(group: FusionGroup) -> tuple[Sequence[Node], Sequence[Node]]:
@@ -91,9 +87,9 @@ def place_exchanges(
             continue
         kind = (rounds[group], node.dtype, node.argument(Collective).combiner) if _is_small(group) else node
         bucket, nbytes = filling.get(kind, ([], 0))
-        if not bucket or nbytes + _nbytes(node) > _BUCKET_BYTES:
+        if not bucket or nbytes + nbytes_of(node) > _BUCKET_BYTES:
             bucket, nbytes = [], 0
             buckets.append((len(kernels), bucket))
         bucket.append(node)
-        filling[kind] = bucket, nbytes + _nbytes(node)
+        filling[kind] = bucket, nbytes + nbytes_of(node)
     return kernels, [Exchange(at, tuple(nodes), tuple(reasons[node] for node in nodes)) for at, nodes in buckets]

@@ -12,7 +12,8 @@ from nbgrad.compile.ir.graph import Reduction, Strided
 from nbgrad.compile.ir.node import Node, constant
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
 from nbgrad.compile.ir.sharding import Collective, Joined, Split, device_axis
-from nbgrad.compile.ir.size import Shape, capacity
+from nbgrad.compile.ir.size import Shape
+from nbgrad.compile.memory import nbytes_of
 from nbgrad.compile.sharding.needs import Needs
 
 #: Operations whose result can be gathered by gathering their operand, which is often much smaller.
@@ -40,7 +41,7 @@ def _views_of(node: Node) -> tuple[Node, list[Node]]:
 
 def bytes_to_move(node: Node) -> int:
     base, _ = _views_of(node)
-    return capacity(base.shape) * base.dtype.itemsize
+    return nbytes_of(base)
 
 
 def whole(node: Node) -> Node:

@@ -16,7 +16,8 @@ from nbgrad.compile.ir.node import Node, constant
 from nbgrad.compile.ir.op import ELEMENTWISE, GRAPH_ONLY, MOVEMENT, Op
 from nbgrad.compile.ir.rewrite import Rules
 from nbgrad.compile.ir.sharding import Collective, Sharding, Split, device_axis, has_device_axis
-from nbgrad.compile.ir.size import capacity, index_of, largest
+from nbgrad.compile.ir.size import index_of, largest
+from nbgrad.compile.memory import nbytes_of
 from nbgrad.compile.sharding.needs import Needs, needs_of
 from nbgrad.compile.sharding.parts import (
     across_devices,
@@ -152,14 +153,14 @@ def slice_by_index(node: Node) -> Node | None:
     axis, (starts, steps) = split.axis, node.argument(Strided)
     if axis:
         order = (axis, *range(axis), *range(axis + 1, len(x.shape)))
-        x = Node(Op.PERMUTE, x.dtype, (x,), order, tuple(x.shape[one] for one in order))
+        x = Node(Op.PERMUTE, x.dtype, (x,), order, tuple(x.shape[axis] for axis in order))
     count = (node.shape[axis],)
     first = Node(Op.EXPAND, INT64, (index_of(starts[axis]).cast(INT64),), None, count)
     index = first + Node(Op.IOTA, INT64, (), None, count) * steps[axis]
     rows = Node(Op.GATHER, x.dtype, (x, index), None, count + x.shape[1:])
     if axis:
         order = (*range(1, axis + 1), 0, *range(axis + 1, len(x.shape)))
-        rows = Node(Op.PERMUTE, x.dtype, (rows,), order, tuple(rows.shape[one] for one in order))
+        rows = Node(Op.PERMUTE, x.dtype, (rows,), order, tuple(rows.shape[axis] for axis in order))
     rest = Strided((*starts[:axis], 0, *starts[axis + 1 :]), (*steps[:axis], 1, *steps[axis + 1 :]))
     return Node(Op.SLICE, x.dtype, (rows,), rest, node.shape)
 
@@ -168,7 +169,7 @@ def slice_by_index(node: Node) -> Node | None:
 def gather_from_owners(node: Node) -> Node | None:
     """join(x)[i] → sum(x[device, i] where i is the device's own, devices), when that is smaller than the table"""
     table, *indices = node.inputs
-    if (split := split_of(table)) is None or capacity(node.shape) * node.dtype.itemsize >= bytes_to_move(table):
+    if (split := split_of(table)) is None or nbytes_of(node) >= bytes_to_move(table):
         return None
     padded, own = with_spare_rows(table, indices, split)
     return across_devices(SUM, batched(Op.GATHER, node.dtype, (padded, *own), None, node.shape, split.devices))

@@ -77,11 +77,8 @@ def _spell_call(node: Node, texts: list[str], axis_name: Callable[[Axis], str]) 
             lanes = node.shape[0] if node.shape and len(texts) == 2 else 1
             return show_access(argument.name, [" + ".join(texts[::2])], lanes, texts[1])
         case Op.ELEMENT:
-            return (
-                f"{show_expression(argument, 2)}[{listed}]"
-                if argument.op not in _INFIX
-                else (f"({show_expression(argument, 2)})[{listed}]")
-            )
+            tensor = show_expression(argument, 2)
+            return f"({tensor})[{listed}]" if argument.op in _INFIX else f"{tensor}[{listed}]"
         case Op.FOLD:
             combiner, axes, _ = node.argument(Folding)
             names = ", ".join(map(axis_name, axes))
@@ -106,11 +103,9 @@ def _spell_call(node: Node, texts: list[str], axis_name: Callable[[Axis], str]) 
 
 def show_access(name: str, index: list[str], lanes: object, mask: str | None) -> str:
     """`a[i, j]`; `a[i :+ 16]` for 16 elements from i on; `a[i if mask]` where only some are touched."""
-    inside = (
-        ", ".join(index)
-        + (f" :+ {lanes}" if lanes != 1 else "")
-        + (f" if {mask}" if mask not in (None, "True") else "")
-    )
+    width = f" :+ {lanes}" if lanes != 1 else ""
+    condition = f" if {mask}" if mask not in (None, "True") else ""
+    inside = ", ".join(index) + width + condition
     return f"{name}[{inside}]" if inside else name
 
 
@@ -125,7 +120,7 @@ def _graph_call(node: Node) -> tuple[str, list[str]]:
             return name, [str(argument)]
         case Op.PAD:
             return name, [f"before={argument}"]
-        case Op.CONCATENATE:
+        case Op.CONCATENATE | Op.SHARD:
             return name, [f"axis={argument}"]
         case Op.REDUCE | Op.SCAN:
             axes = argument.axes[0] if len(argument.axes) == 1 else argument.axes
@@ -134,8 +129,6 @@ def _graph_call(node: Node) -> tuple[str, list[str]]:
             return argument.name, [f"{name}={value!r}" for name, value in argument.parameters]
         case Op.CUSTOM:
             return f"{argument.kernel.name}.{argument.kernel.outputs[argument.number].name}", []
-        case Op.SHARD:
-            return name, [f"axis={argument}"]
         case Op.SPLIT:
             return name, [f"axis={argument.axis}"]
         case Op.JOIN:

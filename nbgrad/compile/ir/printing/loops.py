@@ -32,8 +32,8 @@ def show_procedure(procedure: Procedure) -> str:
 
 
 def procedure_lines(procedure: Procedure) -> Iterator[tuple[str, tuple[Node, ...]]]:
-    """Each line, with the expressions on it, from which a trace can tell the user's lines behind it."""
-    return ((line, expressions_of(one) if one else ()) for line, one in _lines(procedure))
+    """Each line, with the expressions on it, from which a report can tell the user's lines behind it."""
+    return ((line, expressions_of(statement) if statement else ()) for line, statement in _lines(procedure))
 
 
 def statement_lines(procedure: Procedure) -> dict[int, int]:
@@ -100,12 +100,10 @@ def _assignment(store: Store, texts: list[str]) -> str:
     targets, values = [], []
     for write in store.writes:
         *index, value, mask = (next(remaining) for _ in write.expressions)
-        scattered = write.lanes > 1 and len(index) == 2
-        targets.append(
-            show_access(
-                write.array.name, [" + ".join(index)] if scattered else index, 1 if scattered else write.lanes, mask
-            )
-        )
+        if write.lanes > 1 and len(index) == 2:  # a scatter: a first address, and each lane's offset
+            targets.append(show_access(write.array.name, [" + ".join(index)], 1, mask))
+        else:
+            targets.append(show_access(write.array.name, index, write.lanes, mask))
         values.append(value)
     value_node = store.writes[0].value
     adds_to_element = value_node.op is Op.ADD and value_node.inputs[0].op in (Op.LOAD, Op.READ)

@@ -7,16 +7,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbgrad.compile.recipes.draft import Draft, points
-from nbgrad.compile.recipes.gpu.blocks import (
-    bind_blocks,
-    bind_threads,
-    cut_for_threads,
-    gpu_of,
-    power_above,
-    shared_room,
-    split_always,
-)
+from nbgrad.compile.ir.node import points
+from nbgrad.compile.recipes.draft import Draft
+from nbgrad.compile.recipes.gpu.blocks import bind_blocks, cut_for_threads, gpu_of, power_above, shared_room
 from nbgrad.compile.recipes.gpu.contraction import MatmulAxes, axes_of
 from nbgrad.compile.recipes.gpu.rows import place_without_waste, producers_of
 
@@ -42,14 +35,14 @@ def attention(draft: Draft, name: str, threads: int) -> bool:
         if skipping.attempt("skip", shape.rows[-1], queries, shape.terms[0], keys):
             trial = skipping if skipping.attempt("rescale", shape.terms[0], keys) else trial
         if _in_one_block(trial, name, shape, queries, threads):
-            draft.kernel, draft.opts = trial.kernel, trial.opts
+            draft.adopt(trial)
             return True
     return False
 
 
 def _in_one_block(draft: Draft, name: str, shape: MatmulAxes, queries: int, threads: int) -> bool:
     steps = draft.stage(name).axes[-1]
-    tiles, rows = split_always(draft, shape.rows[-1], queries, "pad")
+    tiles, rows = draft.split_always(shape.rows[-1], queries, "pad")
     outer = [*shape.batch, *shape.rows[:-1], tiles]
     draft.order([*outer, steps, rows, *shape.columns])
     bind_blocks(draft, name, outer)
@@ -58,7 +51,6 @@ def _in_one_block(draft: Draft, name: str, shape: MatmulAxes, queries: int, thre
         return False
     held, spread = cut_for_threads(draft, [rows, *shape.columns], threads)
     draft.order([*spread, *held])
-    bind_threads(draft, spread)
-    for axis in held:
-        draft.do("unroll", axis)
+    draft.bind(spread, "threads")
+    draft.unroll(held)
     return shared_room(draft, name) >= gpu_of(draft).shared_bytes // 3  # for the two contractions' tiles

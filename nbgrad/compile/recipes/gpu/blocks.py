@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from nbgrad.compile.ir.grid import padded, shared_bytes
 from nbgrad.compile.ir.kernel import Mode, Stage
 from nbgrad.compile.ir.linear import linear_form
-from nbgrad.compile.ir.node import ZERO, Axis, Node, constant
+from nbgrad.compile.ir.node import ZERO, Axis, Node, constant, points
 from nbgrad.compile.ir.rewrite import Substitution
 from nbgrad.compile.opts.axes import bare_name
-from nbgrad.compile.recipes.draft import Draft, even_size, pieces, points
+from nbgrad.compile.recipes.draft import Draft, even_size, pieces
 from nbgrad.compile.recipes.strides import address_of, stride
 from nbgrad.compile.rules.algebra import simplify
 from nbgrad.compile.target import Gpu
@@ -41,7 +41,7 @@ def power_below(number: int) -> int:
 def shared_room(draft: Draft, name: str) -> int:
     """The bytes of shared memory that are still free in the blocks which run a stage."""
     kernel = draft.kernel
-    root = [draft.stage(name), *kernel.hosts(draft.stage(name))][-1]
+    root = kernel.root_of(draft.stage(name))
     arrays = (array for stage in kernel.stages if root in kernel.hosts(stage) for array in stage.arrays_written)
     return gpu_of(draft).shared_bytes - sum(shared_bytes(padded(array)) for array in arrays)
 
@@ -97,13 +97,6 @@ def cut_for_threads(draft: Draft, axes: Sequence[Axis], most: int) -> tuple[list
     return [*axes[: at - 1], *outer], [inner, *axes[at:]]
 
 
-def split_always(draft: Draft, axis: Axis, amount: int, tail: str = "peel") -> tuple[Axis, Axis]:
-    """An axis's outer and inner parts, even where one of them has a single iteration."""
-    is_exact = isinstance(axis.extent, int) and axis.extent % amount == 0
-    draft.do("split", axis, amount, *([] if tail == "peel" or is_exact else [tail]))
-    return draft.axis(f"{axis.name}0"), draft.axis(f"{axis.name}1")
-
-
 def merge_all(draft: Draft, axes: Sequence[Axis]) -> Axis:
     """One axis for some adjacent loops."""
     merged = axes[0]
@@ -115,20 +108,15 @@ def merge_all(draft: Draft, axes: Sequence[Axis]) -> Axis:
 
 def bind_blocks(draft: Draft, name: str, axes: Sequence[Axis]) -> None:
     """A stage whose blocks are settled already loops over these axes instead."""
-    for axis in axes if has_no_blocks(draft.stage(name)) else ():
-        draft.do("bind", axis, "blocks")
-
-
-def bind_threads(draft: Draft, axes: Sequence[Axis]) -> None:
-    for axis in axes:
-        draft.do("bind", axis, "threads")
+    if has_no_blocks(draft.stage(name)):
+        draft.bind(axes, "blocks")
 
 
 def deal(draft: Draft, name: str, axes: Sequence[Axis], threads: int) -> None:
     """One thread for each point of some adjacent loops."""
     outer, inner = cut_for_threads(draft, axes, threads)
     bind_blocks(draft, name, outer)
-    bind_threads(draft, inner)
+    draft.bind(inner, "threads")
 
 
 def has_no_blocks(stage: Stage) -> bool:

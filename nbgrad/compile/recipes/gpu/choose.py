@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from nbgrad.compile.ir.kernel import Kernel, Memory
-from nbgrad.compile.ir.node import Role
+from nbgrad.compile.ir.node import Role, points
 from nbgrad.compile.opts.apply import Opt
-from nbgrad.compile.recipes.draft import Draft, points
+from nbgrad.compile.recipes.draft import Draft
 from nbgrad.compile.recipes.gpu.attention import attention
 from nbgrad.compile.recipes.gpu.blocks import THREADS, gpu_of
 from nbgrad.compile.recipes.gpu.contraction import contraction
@@ -44,8 +44,8 @@ def _optimise_phase(draft: Draft, name: str, threads: int) -> set[str]:
         gather_rows(draft, name, threads)
     waiting = {stage.name for stage in draft.kernel.roots if stage.name != name}
     inside = [stage.name for stage in reversed(draft.kernel.stages) if draft.stage(name) in draft.kernel.hosts(stage)]
-    for one in inside if is_attention else (name, *inside):
-        _optimise(draft, one, threads)
+    for member in inside if is_attention else (name, *inside):
+        _optimise(draft, member, threads)
     return {stage.name for stage in draft.kernel.stages} - waiting
 
 

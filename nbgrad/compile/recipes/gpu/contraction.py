@@ -13,19 +13,17 @@ from typing import NamedTuple
 from nbgrad.compile.ir.dtype import FLOAT32
 from nbgrad.compile.ir.kernel import Array, Stage, loads_in
 from nbgrad.compile.ir.matrix import WARP, Matrix
-from nbgrad.compile.ir.node import Axis, Role
+from nbgrad.compile.ir.node import Axis, Role, points
 from nbgrad.compile.opts.matrices import operand_dtype
-from nbgrad.compile.recipes.draft import Draft, pieces, points
+from nbgrad.compile.recipes.draft import Draft, pieces
 from nbgrad.compile.recipes.gpu.blocks import (
     bind_blocks,
-    bind_threads,
     first_step,
     gpu_of,
     merge_all,
     nearest_axis,
     power_above,
     shared_room,
-    split_always,
 )
 from nbgrad.compile.recipes.gpu.pointwise import pointwise
 from nbgrad.compile.recipes.gpu.reduction import in_parts, reduction
@@ -54,9 +52,8 @@ def axes_of(stage: Stage) -> MatmulAxes | None:
     along = nearest_axis(stores_of(stage), axes)
     left, right = operands if along in operands[1].axes else operands[::-1]
     rows, columns = ([x for x in axes if x in own.axes - other.axes] for own, other in ((left, right), (right, left)))
-    shape = MatmulAxes(
-        [x for x in axes if x not in rows + columns], rows, columns, list(stage.axes_that_are(Role.REDUCING))
-    )
+    batch = [axis for axis in axes if axis not in rows + columns]
+    shape = MatmulAxes(batch, rows, columns, list(stage.axes_that_are(Role.REDUCING)))
     is_loaded = all(loads_in((operand,)) for operand in operands)
     return shape if is_loaded and min(map(points, shape[1:])) >= _FEWEST else None
 
@@ -80,7 +77,7 @@ def contraction(draft: Draft, name: str, threads: int, may_part: bool = True) ->
         for depth in (32, 16) if matrix else (16, 8):
             trial = replace(draft)
             if _tiled(trial, name, shape, side, depth, matrix, threads) and shared_room(trial, name) >= 0:
-                draft.kernel, draft.opts = trial.kernel, trial.opts
+                draft.adopt(trial)
                 return True
     return False
 
@@ -94,7 +91,7 @@ def _instruction(draft: Draft, name: str, shape: MatmulAxes) -> Matrix | None:
     dtype, gpu = operand_dtype(draft.kernel, draft.stage(name)), gpu_of(draft)
     if min(map(points, shape[1:])) < 16 or (dtype is FLOAT32 and not gpu.rounds_to_tf32):
         return None
-    return max((one for one in gpu.matrices if one.dtype is dtype), key=lambda one: one.depth, default=None)
+    return max((matrix for matrix in gpu.matrices if matrix.dtype is dtype), key=lambda axis: axis.depth, default=None)
 
 
 def _tiled(
@@ -105,13 +102,13 @@ def _tiled(
     height, width = (min(side, power_above(axis.limit)) for axis in (row, column))
     depth = min(depth, power_above(term.limit) if matrix else term.limit)
     (rows, row), (columns, column) = draft.split(row, height, "pad"), draft.split(column, width, "pad")
-    steps, term = split_always(draft, term, depth)
+    steps, term = draft.split_always(term, depth)
     outer = [*shape.batch, *rows, *columns]
     draft.order([*outer, steps, row, column, term])
     bind_blocks(draft, name, outer)
     tiles = []
     for own in (row, column):
-        (operand,) = (one for one in draft.stage(name).factors if own in one.axes)
+        (operand,) = (factor for factor in draft.stage(name).factors if own in factor.axes)
         if (load := next((load for load in loads_in((operand,)) if own in load.axes), None)) is None:
             continue
         # A matrix instruction reads either layout, so its tiles lie as global memory does, and are copied as vectors.
@@ -137,28 +134,26 @@ def _among_threads(draft: Draft, row: Axis, column: Axis, term: Axis, threads: i
     while row.limit * column.limit > height * width * (threads if height * width >= 16 else min(threads, 64)):
         is_wider = (width <= height and width < column.limit) or height == row.limit
         height, width = (height, 2 * width) if is_wider else (2 * height, width)
-    down, own_rows = split_always(draft, row, height)
+    down, own_rows = draft.split_always(row, height)
     # A thread's vectors lie apart, so that each of a warp's reads is of neighbouring ones.
     lanes = min(width, 4)
     own_vectors, column = draft.split(column, column.limit * lanes // width)
-    across, lane = split_always(draft, column, lanes)
+    across, lane = draft.split_always(column, lanes)
     draft.order([down, across, term, own_rows, *own_vectors, lane])
-    bind_threads(draft, [down, across])
-    for axis in (own_rows, *own_vectors):
-        draft.do("unroll", axis)
+    draft.bind([down, across], "threads")
+    draft.unroll((own_rows, *own_vectors))
     draft.do("vectorize" if lanes > 1 else "unroll", lane)
     return down.limit * across.limit
 
 
 def _among_warps(draft: Draft, row: Axis, column: Axis, term: Axis, matrix: Matrix) -> int:
     """Give each warp a tile of matrix instructions, and say how many threads that takes."""
-    down, own_rows = split_always(draft, row, max(row.limit // 2, matrix.rows))
-    across, own_columns = split_always(draft, column, min(max(column.limit // 2, matrix.columns), 32))
+    down, own_rows = draft.split_always(row, max(row.limit // 2, matrix.rows))
+    across, own_columns = draft.split_always(column, min(max(column.limit // 2, matrix.columns), 32))
     splits = zip((term, own_rows, own_columns), (matrix.depth, matrix.rows, matrix.columns), strict=True)
     repeats, (term, row, column) = zip(*(draft.split(axis, amount) for axis, amount in splits), strict=True)
     unrolled = [axis for axes in repeats for axis in axes]
     draft.order([down, across, *unrolled, row, column, term])
-    bind_threads(draft, [down, across])
-    for axis in unrolled:
-        draft.do("unroll", axis)
+    draft.bind([down, across], "threads")
+    draft.unroll(unrolled)
     return down.limit * across.limit * WARP if draft.attempt("tensorize", row, column, term, matrix.depth) else 0

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbgrad.compile.ir.kernel import Kernel, Mode, Stage
-from nbgrad.compile.ir.node import Role
+from nbgrad.compile.ir.node import Role, points
 from nbgrad.compile.opts.apply import Opt
-from nbgrad.compile.recipes.draft import Draft, points
+from nbgrad.compile.recipes.draft import Draft
 from nbgrad.compile.recipes.gpu.blocks import gpu_of
 from nbgrad.compile.recipes.gpu.choose import gpu_recipe
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbgrad.compile.ir.kernel import Array, Memory
-from nbgrad.compile.ir.node import Axis, Role
-from nbgrad.compile.recipes.draft import Draft, points
+from nbgrad.compile.ir.node import Role, points
+from nbgrad.compile.recipes.draft import Draft
 from nbgrad.compile.recipes.gpu.blocks import (
     bind_blocks,
     deal,
@@ -15,7 +15,6 @@ from nbgrad.compile.recipes.gpu.blocks import (
     lanes_along,
     nearest_axis,
     shared_room,
-    split_always,
 )
 from nbgrad.compile.recipes.pointwise import free_axes
 from nbgrad.compile.recipes.strides import merge_short_axes, stores_of, stride
@@ -49,26 +48,22 @@ def _transposed_in_tiles(draft: Draft, name: str, threads: int) -> bool:
         return False
     wide = [axis for axis in axes if axis.limit >= side]
     along = next((axis for axis in wide if all(stride(store, axis) == 1 for store in stores_of(stage))), None)
-    crossing: dict[Array, Axis] = {
-        load.argument(Array): axis
-        for load in stage.loads
-        for axis in wide
-        if along
-        and load.argument(Array).memory is Memory.INPUT
-        and stride(load, axis) == 1
-        and (stride(load, along) or 0) > 2
-    }
-    if along is None or len(set(crossing.values())) != 1:
+    if along is None:
+        return False
+    inputs = [load for load in stage.loads if load.argument(Array).memory is Memory.INPUT]
+    strided = [load for load in inputs if (stride(load, along) or 0) > 2]
+    crossing = {load.argument(Array): axis for load in strided for axis in wide if stride(load, axis) == 1}
+    if len(set(crossing.values())) != 1:
         return False
     trial, across = replace(draft), next(iter(crossing.values()))
-    (rows, row), (columns, column) = (split_always(trial, axis, side) for axis in (across, along))
+    (rows, row), (columns, column) = (trial.split_always(axis, side) for axis in (across, along))
     outer = [*(axis for axis in axes if axis not in (along, across)), rows, columns]
     trial.order([*outer, row, column])
     bind_blocks(trial, name, outer)
     tiles = [trial.make_stage("stage", array.name) for array in crossing]
     if not all(trial.attempt("place", tile, columns) for tile in tiles) or shared_room(trial, name) < 0:
         return False
-    draft.kernel, draft.opts = trial.kernel, trial.opts
+    draft.adopt(trial)
     deal(draft, name, [row, column], threads)
     for tile in tiles:
         pointwise(draft, tile, threads)

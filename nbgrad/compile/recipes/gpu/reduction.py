@@ -4,11 +4,10 @@ of threads shares each one: each sums a part of the terms, and they add up the p
 from __future__ import annotations
 
 from nbgrad.compile.ir.kernel import Mode, loads_in
-from nbgrad.compile.ir.node import Axis, Role
-from nbgrad.compile.recipes.draft import Draft, pieces, points
+from nbgrad.compile.ir.node import Axis, Role, points
+from nbgrad.compile.recipes.draft import Draft, pieces
 from nbgrad.compile.recipes.gpu.blocks import (
     bind_blocks,
-    bind_threads,
     busy_threads,
     cut_for_threads,
     deal,
@@ -20,7 +19,6 @@ from nbgrad.compile.recipes.gpu.blocks import (
     nearest_axis,
     power_below,
     shared_room,
-    split_always,
 )
 from nbgrad.compile.recipes.gpu.pointwise import EVERY_LENGTH
 from nbgrad.compile.recipes.pointwise import free_axes
@@ -60,15 +58,9 @@ def reduction(draft: Draft, name: str, threads: int, may_part: bool = True) -> N
     if group < 4 or room < threads:
         return deal(draft, name, results, threads)
     lanes = lanes_along(draft, loads, along) if is_along_terms else 1
-    _in_groups(
-        draft,
-        name,
-        results,
-        group,
-        lanes if terms >= lanes * group and room >= lanes * threads else 1,
-        threads,
-        is_along_terms,
-    )
+    if terms < lanes * group or room < lanes * threads:
+        lanes = 1
+    _in_groups(draft, name, results, group, lanes, threads, is_along_terms)
 
 
 def in_parts(draft: Draft, name: str, parts: int, unit: int) -> str:
@@ -77,7 +69,7 @@ def in_parts(draft: Draft, name: str, parts: int, unit: int) -> str:
     first, *rest = stage.axes_that_are(Role.REDUCING)
     if first.limit > parts or not rest:
         unit = 1 if rest else unit
-        first, _ = split_always(draft, first, unit * pieces(first.limit, parts * unit), "mask")
+        first, _ = draft.split_always(first, unit * pieces(first.limit, parts * unit), "mask")
     draft.order([first, *(axis for axis in draft.stage(name).axes if axis != first)])
     return draft.make_stage("factor", first)
 
@@ -90,9 +82,9 @@ def _in_groups(
         reducing[-2:] = [merge_all(draft, reducing[-2:])]
     outer, tile = cut_for_threads(draft, results, threads // group)
     if tile and not outer and has_no_blocks(draft.stage(name)):
-        block, tile[0] = split_always(draft, tile[0], tile[0].limit)  # a loop for the partial results to be placed in
+        block, tile[0] = draft.split_always(tile[0], tile[0].limit)  # a loop for the partial results to be placed in
         outer = [block]
-    steps, member = split_always(draft, reducing[-1], group * lanes, "mask")
+    steps, member = draft.split_always(reducing[-1], group * lanes, "mask")
     draft.order([*outer, *reducing[:-1], steps, *([*tile, member] if is_along_terms else [member, *tile])])
     bind_blocks(draft, name, outer)
     _factor_among_threads(draft, member, lanes)
@@ -100,15 +92,15 @@ def _in_groups(
     joining = draft.stage(name).loops[-1]
     tile = free_axes(draft.stage(name))[-len(tile) :] if tile else []
     if joining.mode is Mode.SERIAL and joining.axis.limit > _MOST_JOINED:
-        steps, member = split_always(draft, joining.axis, min(_MOST_JOINED, group))
+        steps, member = draft.split_always(joining.axis, min(_MOST_JOINED, group))
         draft.order([steps, *tile, member])
         _factor_among_threads(draft, member, 1)
         tile = free_axes(draft.stage(name))[-len(tile) :] if tile else []
-    bind_threads(draft, tile)
+    draft.bind(tile, "threads")
 
 
 def _factor_among_threads(draft: Draft, member: Axis, lanes: int) -> None:
     partial = draft.make_stage("factor", member)
     if lanes > 1:
         draft.do("vectorize", draft.split(draft.axis(member.name), lanes)[1])
-    bind_threads(draft, free_axes(draft.stage(partial)))
+    draft.bind(free_axes(draft.stage(partial)), "threads")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbgrad.compile.ir.kernel import Kernel, Memory, Stage
-from nbgrad.compile.ir.node import Axis, Role
-from nbgrad.compile.recipes.draft import Draft, points
+from nbgrad.compile.ir.node import Axis, Role, points
+from nbgrad.compile.recipes.draft import Draft
 from nbgrad.compile.recipes.gpu.blocks import (
     bind_blocks,
     cut_for_threads,
@@ -14,7 +14,6 @@ from nbgrad.compile.recipes.gpu.blocks import (
     nearest_axis,
     power_above,
     shared_room,
-    split_always,
 )
 from nbgrad.compile.recipes.gpu.contraction import axes_of
 from nbgrad.compile.recipes.strides import stores_of
@@ -44,7 +43,7 @@ def place_without_waste(draft: Draft, producer: Stage, axis: Axis) -> bool:
         return False
     work = points(trial.stage(producer.name).axes) * points(trial.kernel.loops_around(axis))
     if is_thrifty := work <= _TOLERATED * points(producer.axes):
-        draft.kernel, draft.opts = trial.kernel, trial.opts
+        draft.adopt(trial)
     return is_thrifty
 
 
@@ -52,12 +51,12 @@ def gather_rows(draft: Draft, name: str, threads: int) -> None:
     """Move a stage's producers into its blocks, if a reduction among them needs only one block's rows."""
     stage = draft.stage(name)
     producers = producers_of(draft.kernel, stage)
-    arrays = {array for one in producers for array in one.arrays_written}
+    arrays = {array for stage in producers for array in stage.arrays_written}
     loads = [load for load in stage.loads if load.arg in arrays]
     rows = [axis for axis in stage.axes_that_are(Role.PARALLEL) if all(axis in load.axes for load in loads)]
     if not rows or stage.axes_that_are(Role.ORDERED) or any(map(axes_of, (stage, *producers))):
         return
-    length = max(points(one.axes) for one in (stage, *producers)) // points(rows)
+    length = max(points(other.axes) for other in (stage, *producers)) // points(rows)
     if points(rows) < draft.target.cores and length > _LONG_ROW:
         return
     trial = replace(draft)
@@ -66,16 +65,14 @@ def gather_rows(draft: Draft, name: str, threads: int) -> None:
     is_across = nearest_axis([*stage.loads, *stores_of(stage)], stage.axes) == rows[-1]
     count = max(threads // power_above(length // _ELEMENTS), gpu_of(draft).warp if is_across else 1)
     outer, inner = cut_for_threads(trial, rows, count)
-    outer = outer or [split_always(trial, inner[0], inner[0].limit)[0]]
+    outer = outer or [trial.split_always(inner[0], inner[0].limit)[0]]
     bind_blocks(trial, name, outer)
     for producer in producers:
         placed = replace(trial)
-        if (
-            place_without_waste(placed, producer, outer[-1])
-            and shared_room(placed, name) >= gpu_of(draft).shared_bytes // 2
-        ):
+        is_placed = place_without_waste(placed, producer, outer[-1])
+        if is_placed and shared_room(placed, name) >= gpu_of(draft).shared_bytes // 2:
             trial = placed
         elif not producer.fold and points(producer.axes) == length * points(rows):
             trial.attempt("place", producer.name, "inline")  # rather than store each row in global memory
-    if any(one.fold and one.within == outer[-1] for one in trial.kernel.stages):
-        draft.kernel, draft.opts = trial.kernel, trial.opts
+    if any(stage.fold and stage.within == outer[-1] for stage in trial.kernel.stages):
+        draft.adopt(trial)

@@ -5,34 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from nbgrad.compile.ir.dtype import (
-    BFLOAT16,
-    FLOAT16,
-    FLOAT32,
-    FLOAT64,
-    FP8E4M3,
-    FP8E5M2,
-    INT8,
-    INT16,
-    INT32,
-    INT64,
-    UINT8,
-    UINT16,
-    UINT32,
-    UINT64,
-    DType,
-)
+from nbgrad.compile.ir.dtype import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FP8E4M3, FP8E5M2, INTEGERS, DType
 from nbgrad.compile.ir.node import Node
 from nbgrad.compile.ir.op import Op
 
 Polynomial = Mapping[DType, tuple[float, ...]]
 
 #: The integer types, by their size in bytes.
-SIGNED = {dtype.itemsize: dtype for dtype in (INT8, INT16, INT32, INT64)}
-UNSIGNED = {dtype.itemsize: dtype for dtype in (UINT8, UINT16, UINT32, UINT64)}
+SIGNED = {dtype.itemsize: dtype for dtype in INTEGERS if dtype.kind == "signed"}
+UNSIGNED = {dtype.itemsize: dtype for dtype in INTEGERS if dtype.kind == "unsigned"}
 
 
-class Layout(NamedTuple):
+class FloatFormat(NamedTuple):
     """A normal float is ±(1 + fraction / 2^fraction_bits) · 2^(exponent - bias), with its fields in that order."""
 
     fraction_bits: int
@@ -40,12 +24,12 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = {
-    FP8E4M3: Layout(3, 7),
-    FP8E5M2: Layout(2, 15),
-    FLOAT16: Layout(10, 15),
-    BFLOAT16: Layout(7, 127),
-    FLOAT32: Layout(23, 127),
-    FLOAT64: Layout(52, 1023),
+    FP8E4M3: FloatFormat(3, 7),
+    FP8E5M2: FloatFormat(2, 15),
+    FLOAT16: FloatFormat(10, 15),
+    BFLOAT16: FloatFormat(7, 127),
+    FLOAT32: FloatFormat(23, 127),
+    FLOAT64: FloatFormat(52, 1023),
 }
 
 
