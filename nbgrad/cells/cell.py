@@ -13,7 +13,7 @@ from typing import Any
 from nbgrad.cells.inputs import realise_random_inputs, tensors_mentioned
 from nbgrad.compile.ir.node import in_order
 from nbgrad.report.capture import named_tensors, note_names
-from nbgrad.report.origins import Scope
+from nbgrad.report.origins import UserScope
 from nbgrad.report.record import Record
 from nbgrad.runtime.observers import observing
 from nbgrad.runtime.settings import Context
@@ -45,7 +45,7 @@ class Cell:
         tokens = tokenize.generate_tokens(io.StringIO(python).readline)
         self._is_quiet = [token.string for token in tokens if token.type not in _LAYOUT][-1:] == [";"]
         cell_of = getattr(shell.compile, "format_code_name", None)  # which IPython 7 lacks
-        self.record = Record(Scope(filename, cell_of=cell_of))
+        self.record = Record(UserScope(filename, cell_of=cell_of))
         self.value: object = None
         #: The last statement's tensors, and those of them that the cell computed.
         self.tensors: list[Tensor] = []
@@ -88,7 +88,8 @@ class Cell:
         for name, tensor in named_tensors({"value": value}, with_attributes=False):
             if not name.endswith(".grad"):
                 yield tensor
-                yield from _gradients(tensor) if is_backward else ()
+                if is_backward:
+                    yield from _gradients(tensor)
 
     def _assigned(self, target: ast.expr) -> Iterator[object]:
         """What an assignment's target now holds. A target that calls something cannot be read a second time."""

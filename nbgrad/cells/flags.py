@@ -69,8 +69,12 @@ def _target(text: str) -> Target:
     return target
 
 
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
 def _levels(text: str) -> tuple[str, ...]:
-    levels = tuple({"assembly": "asm"}.get(word, word) for word in text.lower().replace(",", " ").split())
+    levels = tuple({"assembly": "asm"}.get(word, word) for word in _words(text.lower()))
     if levels == ("all",):
         return LEVELS
     if not levels or not set(levels) <= set(SHOWN):
@@ -159,9 +163,7 @@ def _parser(magic: str) -> _Parser:
         flag("--against", "with --lang, and last: check and time the source against this kernel", "EXPR")
         flag("--blocks", "with --lang: the grid's size, as in 4,4", "SIZES", _grids)
         flag("--threads", "with --lang: a block's size", "SIZES", _grids)
-        flag(
-            "--out", "with --lang: the parameters that are outputs", "NAMES", lambda x: (*x.replace(",", " ").split(),)
-        )
+        flag("--out", "with --lang: the parameters that are outputs", "NAMES", _words)
         flag("--timeout", f"with --lang: stop it after so long, not {DEFAULT_SECONDS:g} s", "SECONDS", _seconds)
         flag("--in-process", "with --lang: use no child process, so that a crash ends Python")
     if magic == "timings":

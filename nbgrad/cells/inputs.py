@@ -23,7 +23,8 @@ def tensors_mentioned(codes: Iterable[CodeType], namespace: Mapping[str, object]
         for name in code.co_names:
             if name in namespace and name not in mentioned:
                 thing = mentioned[name] = namespace[name]
-                waiting += [thing.__code__] if type(thing) is FunctionType else []
+                if type(thing) is FunctionType:
+                    waiting.append(thing.__code__)
     return [tensor for _, tensor in named_tensors(mentioned)]
 
 

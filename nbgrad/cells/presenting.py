@@ -29,7 +29,7 @@ from nbgrad.runtime import settings
 def kernel(showing: Showing, record: Record) -> None:
     """Show the kernels that a cell becomes: their formulas, opts, loops, source, assembly and speed."""
     showing.time(record)
-    showing.show(partial(kernels_view, record, showing.wishes(record)))
+    showing.show(partial(kernels_view, record, showing.view_options(record)))
     if showing.has_widgets:
         showing.attach(KernelControls(record, showing.flags.kernel))
 
@@ -58,11 +58,11 @@ def showing_failure(showing: Showing) -> Iterator[None]:
     from nbgrad.report.views.rewrites import Rewrite, failure_view
     from nbgrad.report.views.widgets.stepper import Stepper
 
-    with logging_rewrites() as trace:
+    with logging_rewrites() as log:
         try:
             yield
         except Exception:
-            if steps := [Rewrite(step) for step in trace.steps]:
+            if steps := [Rewrite(step) for step in log.steps]:
                 showing.show(partial(failure_view, steps))
                 if showing.has_widgets:
                     showing.attach(Stepper(steps, None))
@@ -111,10 +111,11 @@ def compare(showing: Showing, record: Record) -> None:
     records = {setting.name: showing.kept(record.under(setting.setup)) for setting in flags.settings}
     if showing.timings:
         time_in_turns(list(records.values()), REPEATS if flags.repeat is None else max(flags.repeat, 1))
-    comparison = Comparison(records, {name: Report(one) for name, one in records.items()}, True, showing.timings)
+    reports = {name: Report(variant) for name, variant in records.items()}
+    comparison = Comparison(records, reports, share_inputs=True, timings=showing.timings)
     view = partial(comparison.view, show=flags.show)
-    for name, one in reversed(records.items()):
-        view = showing.checked(one, view, f"{name}: ") if one.runs[0].has_values else view  # type: ignore[assignment]
+    for name, variant in reversed(records.items()):
+        view = showing.checked(variant, view, f"{name}: ") if variant.runs[0].has_values else view  # type: ignore[assignment]
     showing.show(view)
     showing.keep(comparison)
 

@@ -18,10 +18,10 @@ from nbgrad.report.checking import check_rows
 from nbgrad.report.record import Record
 from nbgrad.report.report import Report
 from nbgrad.report.run import Run, Setup
-from nbgrad.report.views.document import Document, Paragraph, Text, Tone, code
-from nbgrad.report.views.html import View, fitted
-from nbgrad.report.views.kernels import Wishes, check_notices
-from nbgrad.report.views.text import as_text
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Text, Tone, code
+from nbgrad.report.views.html import View, mime_bundle
+from nbgrad.report.views.kernels import ViewOptions, check_notices
 from nbgrad.report.views.widgets.panel import Panel
 from nbgrad.runtime import settings
 
@@ -76,19 +76,19 @@ class Showing:
         if self.timings:
             record.repeat(1 if self.flags.repeat == 0 and record.timing() is None else self.flags.repeat)
 
-    def wishes(self, record: Record) -> Wishes:
+    def view_options(self, record: Record) -> ViewOptions:
         verdicts = check_rows(record.rows()) if self.flags.check else {}
-        return Wishes(self.flags.show, self.timings, verdicts, self.flags.kernel)
+        return ViewOptions(self.flags.show, self.timings, verdicts, self.flags.kernel)
 
     def checked(self, record: Record, view: View, prefix: str = "") -> View:
         """A view, under what `--check` found."""
-        notices = [replace(one, text=[prefix, *one.text]) for one in check_notices(self.wishes(record).verdicts)]
+        verdicts = self.view_options(record).verdicts
+        notices = [replace(notice, text=[prefix, *notice.text]) for notice in check_notices(verdicts)]
         return lambda detail: [*notices, *view(detail)]
 
     def bundle(self, view: View) -> dict[str, str]:
-        document, html = fitted(view)
         is_terminal = not hasattr(self.shell, "kernel") and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        return {"text/html": html, "text/plain": as_text(document, in_colour=is_terminal)}
+        return mime_bundle(view, in_colour=is_terminal)
 
     def show(self, view: View) -> None:
         display(self.bundle(view), raw=True)  # type: ignore[no-untyped-call]
@@ -105,9 +105,9 @@ class Showing:
         display(panel.frame)  # type: ignore[no-untyped-call]
 
 
-def nothing_to_show(cell: Cell) -> Document:
+def nothing_to_show(cell: Cell) -> doc.Document:
     if cell.tensors:
         why = ["Nothing to run: the result was in memory already, and no magic computed it."]
-        return [Paragraph([*why, " Put the operations that make it in the cell."], Tone.ORANGE)]
+        return [doc.Paragraph([*why, " Put the operations that make it in the cell."], Tone.ORANGE)]
     advice: Text = ["Nothing to run: the cell computed no tensor. End it with one, as in ", code("(a @ b).relu()"), "."]
-    return [Paragraph(advice, Tone.ORANGE)]
+    return [doc.Paragraph(advice, Tone.ORANGE)]

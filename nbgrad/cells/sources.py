@@ -19,12 +19,14 @@ from nbgrad.compile.render.nvrtc import NoNvrtc
 from nbgrad.devices.device import Unavailable
 from nbgrad.devices.raw.launch import DEFAULT_SECONDS, Triple
 from nbgrad.exercises.editing import check_edit, entries_of, language_of
+from nbgrad.exercises.verdict import outcome_line
 from nbgrad.extend.raw import RawKernel, code_of, define, speaks, triple
 from nbgrad.report.kernels import KernelLaunch
 from nbgrad.report.record import Record
 from nbgrad.report.report import Report, record_of
 from nbgrad.report.run import CannotRun
-from nbgrad.report.views.document import Block, Document, Paragraph, Table, Text, Tone, chip, code, quiet, strong
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Text, Tone, code, quiet
 
 Names = dict[str, Any] | None
 
@@ -61,23 +63,20 @@ def run_source(showing: Showing, session: Session, source: str, local_names: Nam
     showing.show(lambda _: [block for name, kernel in defined.items() for block in _definition(name, kernel)])
 
 
-def _definition(name: str, kernel: RawKernel) -> Document:
+def _definition(name: str, kernel: RawKernel) -> doc.Document:
     parameters = kernel.signature.parameters
-    call = f"{', '.join(kernel.outputs)} = {name}({', '.join(one.name for one in parameters)})"
-    where = (
-        "in this process, unchecked"
-        if kernel.seconds is None
-        else f"in a process of its own, for up to {kernel.seconds:g} s"
-    )
+    call = f"{', '.join(kernel.outputs)} = {name}({', '.join(parameter.name for parameter in parameters)})"
+    where = "in this process, unchecked"
+    if kernel.seconds is not None:
+        where = f"in a process of its own, for up to {kernel.seconds:g} s"
     tone = Tone.ORANGE if kernel.absence else Tone.GREEN
     detail = kernel.absence or f"It runs on {kernel.code.device}, {where}."
     rows: list[list[Text]] = []
-    for one in parameters:
-        kind = (f"{one.dtype.name} " if one.dtype else "") + ("tensor" if one.is_array else "number")
-        use = "an output, which starts as the tensor given" if one.name in kernel.outputs else "an input"
-        rows.append([[code(one.declared)], [kind], [quiet(use if one.is_array else "")]])
-    title: Block = Paragraph([chip(call, Tone.BLUE), " ", strong("compiles", tone), f"  {detail}"], tone)
-    return [title, Table(["parameter", "takes", ""], "<<<", rows)]
+    for parameter in parameters:
+        kind = (f"{parameter.dtype.name} " if parameter.dtype else "") + ("tensor" if parameter.is_array else "number")
+        use = "an output, which starts as the tensor given" if parameter.name in kernel.outputs else "an input"
+        rows.append([[code(parameter.declared)], [kind], [quiet(use if parameter.is_array else "")]])
+    return [outcome_line(call, "compiles", tone, detail), doc.Table(["parameter", "takes", ""], "<<<", rows)]
 
 
 def open_source(showing: Showing, session: Session, expression: str, local_names: Names) -> None:
@@ -88,14 +87,13 @@ def open_source(showing: Showing, session: Session, expression: str, local_names
     except CannotRun as problem:
         raise UsageError(str(problem)) from None
     entries = entries_of(kernel)
-    words = ["%%kernel --lang", language, *_choices(flags), "--blocks", _sizes([one.blocks for one in entries])]
+    words = ["%%kernel --lang", language, *_choices(flags), "--blocks", _sizes([entry.blocks for entry in entries])]
     if language == "cuda":  # in the other languages, the source says how many
-        words += ["--threads", _sizes([one.threads or (1, 1, 1) for one in entries])]
-    showing.shell.set_next_input(
-        " ".join([*words, "--against", expression.strip()]) + f"\n{kernel.source}", replace=True
-    )
+        words += ["--threads", _sizes([entry.threads or (1, 1, 1) for entry in entries])]
+    words += ["--against", expression.strip()]
+    showing.shell.set_next_input(f"{' '.join(words)}\n{kernel.source}", replace=True)
     advice = " is now in this cell. Change it, and run the cell to check it against the original and time them both."
-    showing.show(lambda _: [Paragraph(["The source of ", code(kernel.name), advice])])
+    showing.show(lambda _: [doc.Paragraph(["The source of ", code(kernel.name), advice])])
 
 
 def _sizes(each: Sequence[Triple]) -> str:

@@ -23,20 +23,9 @@ from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter, equation_of
 from nbgrad.compile.ir.size import capacity
 from nbgrad.compile.rules.user import BadRule, UserRule
 from nbgrad.exercises.expressions import Firing, example_firings, random_firings
-from nbgrad.exercises.verdict import Verdict
-from nbgrad.report.views.document import (
-    Block,
-    Document,
-    Facts,
-    Paragraph,
-    Text,
-    Tone,
-    chip,
-    code,
-    counted,
-    quiet,
-    strong,
-)
+from nbgrad.exercises.verdict import Verdict, outcome_line
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Tone, code, counted, note, quiet, strong
 from nbgrad.tensor.dtypes import DTypeLike, to_dtype
 from nbgrad.tensor.tensor import Tensor
 
@@ -48,7 +37,7 @@ _MOST_SHRUNK = 64
 _PLAIN = (1, 2, 3, 0, -1, -2, -3, 0.5, 4, 5, -7, 10)
 
 
-class Fault(Enum):
+class FaultKind(Enum):
     """The ways to be wrong, the gravest first, each with its lesson."""
 
     VALUE = "The two sides are different numbers."
@@ -69,7 +58,13 @@ class Counterexample:
     values: dict[str, Any]
     expected: Any
     found: Any
-    fault: Fault
+    fault: FaultKind
+
+    def _facts(self) -> doc.Facts:
+        values = ", ".join(f"{name} = {_spelled(value, self.dtype)}" for name, value in self.values.items())
+        before = [code(f"{self.before}  is  "), code(_spelled(self.expected, self.dtype), Tone.GREEN)]
+        after = [code(f"{self.after}  is  "), code(_spelled(self.found, self.dtype), Tone.RED)]
+        return doc.Facts([("for", [code(values), quiet(f"  {self.dtype}")]), ("before", before), ("after", after)])
 
 
 @dataclass(repr=False)
@@ -88,37 +83,33 @@ class RuleCheck(Verdict):
     def passed(self) -> bool:
         return bool(self.expressions) and not self.counterexamples
 
-    def _document(self) -> Document:
+    def _document(self) -> doc.Document:
         tone = Tone.GREEN if self.passed else Tone.RED if self.counterexamples else Tone.ORANGE
         outcome = "holds" if self.passed else "is wrong" if self.counterexamples else "was not tested"
-        title = Paragraph([chip(self.name, Tone.BLUE), " ", strong(outcome, tone), f"  {self.equation}"], tone)
+        title = outcome_line(self.name, outcome, tone, self.equation)
         if not self.expressions:
-            example = code(f"{self.name}.check(lambda x, y: (x * y).sum(1))")
-            return [title, Paragraph(["It fired on no expression. Give it one that it should fire on: ", example])]
-        blocks: list[Block] = [title]
-        for one in self.counterexamples:
-            values = ", ".join(f"{name} = {_spelled(value, one.dtype)}" for name, value in one.values.items())
-            rows: list[tuple[str, Text]] = [("for", [code(values), quiet(f"  {one.dtype}")])]
-            rows.append(("before", [code(f"{one.before}  is  "), code(_spelled(one.expected, one.dtype), Tone.GREEN)]))
-            rows.append(("after", [code(f"{one.after}  is  "), code(_spelled(one.found, one.dtype), Tone.RED)]))
+            call = code(f"{self.name}.check(lambda x, y: (x * y).sum(1))")
+            return [title, doc.Paragraph(["It fired on no expression. Give it one that it should fire on: ", call])]
+        blocks: list[doc.Block] = [title]
+        for example in self.counterexamples:
             if len(blocks) > 1:
-                blocks.append(Paragraph([]))
-            blocks += [Paragraph([strong(one.fault.value)]), Facts(rows)]
+                blocks.append(doc.Paragraph([]))
+            blocks += [doc.Paragraph([strong(example.fault.value)]), example._facts()]
         right = ", ".join(name for name, held in self.dtypes.items() if held)
         extent = f"{counted(self.compared, 'value')} of {counted(len(self.expressions), 'expression')}"
         if self.passed:
             closeness = "exactly" if self.is_exact else "but for rounding"
             summary = f"Both sides agree {closeness} on {extent}, such as {self.expressions[0]}, in {right}."
-            return [*blocks, Paragraph([quiet(summary)])]
+            return [*blocks, note(summary)]
         advice = f" It held in {right}: return None for the other dtypes." if right else ""
-        if any(one.fault is Fault.ROUNDING for one in self.counterexamples):
+        if any(example.fault is FaultKind.ROUNDING for example in self.counterexamples):
             advice += " To accept rounding, give a tolerance, and special=False."
-        return [*blocks, Paragraph([]), Paragraph([quiet(f"Tried on {extent}.{advice}")])]
+        return [*blocks, doc.Paragraph([]), note(f"Tried on {extent}.{advice}")]
 
 
 def _spelled(value: Any, dtype: str) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(_spelled(one, dtype) for one in value)}]"
+        return f"[{', '.join(_spelled(item, dtype) for item in value)}]"
     with np.errstate(over="ignore"):
         is_single = isinstance(value, float) and dtype != "float64" and float(np.float32(value)) == value
     return str(np.float32(value)) if is_single else repr(value)
@@ -133,7 +124,7 @@ def check_rule(
     special: bool,
 ) -> RuleCheck:
     verdict = RuleCheck(rule.__name__, equation_of(rule))
-    found: dict[Fault, Counterexample] = {}
+    found: dict[FaultKind, Counterexample] = {}
     named: Any = _DTYPES if dtypes is None else dtypes if isinstance(dtypes, list | tuple) else [dtypes]
     chosen = [*map(to_dtype, named)]
     for dtype, firing, names in _firings(rule, examples, chosen, shape):
@@ -145,9 +136,10 @@ def check_rule(
         verdict.is_exact &= trial.is_exact
         verdict.dtypes[dtype.name] = verdict.dtypes.get(dtype.name, True) and not faults
         # The smallest expression that fails teaches most, unless another is wrong even on plain numbers.
-        if not found or (Fault.VALUE in faults and Fault.VALUE not in found):
+        if not found or (FaultKind.VALUE in faults and FaultKind.VALUE not in found):
             found = faults
-    verdict.counterexamples = [found[fault] for fault in Fault if fault in found][: 1 if Fault.VALUE in found else None]
+    by_gravity = [found[fault] for fault in FaultKind if fault in found]
+    verdict.counterexamples = by_gravity[:1] if FaultKind.VALUE in found else by_gravity
     return verdict
 
 
@@ -155,7 +147,7 @@ def _firings(
     rule: UserRule, examples: Sequence[Callable[..., Tensor]], dtypes: Sequence[DType], shape: tuple[int, ...]
 ) -> Iterator[tuple[DType, Firing, list[str]]]:
     if not examples:
-        yield from ((dtype, one, list("xyzuvw")) for dtype in dtypes for one in random_firings(rule, dtype))
+        yield from ((dtype, firing, list("xyzuvw")) for dtype in dtypes for firing in random_firings(rule, dtype))
     for example in examples:
         refusals: list[Exception] = []
         for dtype in dtypes:
@@ -167,8 +159,8 @@ def _firings(
                 refusals.append(problem)
                 continue
             # Promotion makes floats of some examples, and those are tested as floats.
-            own = [one for one in firings if len(dtypes) == 1 or dtype.is_float or not one[0].dtype.is_float]
-            yield from ((dtype, one, names) for one in own)
+            own = [firing for firing in firings if len(dtypes) == 1 or dtype.is_float or not firing[0].dtype.is_float]
+            yield from ((dtype, array, names) for array in own)
         if len(refusals) == len(dtypes):
             raise refusals[0]
 
@@ -190,10 +182,10 @@ class _Trial:
         }
         self.spelled = [repr(Rewriter(NO_RULES, named, quiet=True)(side)) for side in firing]
 
-    def run(self, special: bool, dtype: DType) -> dict[Fault, Counterexample]:
+    def run(self, special: bool, dtype: DType) -> dict[FaultKind, Counterexample]:
         """The simplest counterexample of each kind."""
         random = np.random.default_rng(0)
-        found: dict[Fault, Counterexample] = {}
+        found: dict[FaultKind, Counterexample] = {}
         for sort in ("plain", "random", "special", "wide")[: 4 if special else 2]:
             for _ in range(1 if self.is_elementwise else _TENSORS):
                 shapes = [(_POINTS,) if self.is_elementwise else node.shape for node in self.inputs]
@@ -207,12 +199,12 @@ class _Trial:
                         found[fault] = self._described(self._shrunk(example, fault, sort, special), fault, dtype)
         return found
 
-    def _failures(self, values: list[Array], sort: str, special: bool) -> Iterator[tuple[Fault, list[Array]]]:
+    def _failures(self, values: list[Array], sort: str, special: bool) -> Iterator[tuple[FaultKind, list[Array]]]:
         for fault, where in self._faults(values, sort, special).items():
             if where.any() and self.is_elementwise:
-                oddness = sum((_oddness(one) for one in values), np.zeros(_POINTS))
+                oddness = sum((_oddness(array) for array in values), np.zeros(_POINTS))
                 at = int(np.where(where, oddness, np.inf).argmin())
-                yield fault, [one[at : at + 1] for one in values]
+                yield fault, [array[at : at + 1] for array in values]
             elif where.any():
                 yield fault, values
 
@@ -221,17 +213,17 @@ class _Trial:
         if is_widened:
             wide = _in_float64(sides)
             sides, inputs = (wide[sides[0]], wide[sides[1]]), [wide[node] for node in inputs]
-            values = [one.astype(node.dtype.numpy) for one, node in zip(values, inputs, strict=True)]
+            values = [array.astype(node.dtype.numpy) for array, node in zip(values, inputs, strict=True)]
         if self.is_elementwise:
             results = [evaluate(side, dict(zip(inputs, values, strict=True)), {}) for side in sides]
-            return [np.broadcast_to(one, values[0].shape if values else (_POINTS,)) for one in results]
-        by_slot: Any = {node.arg: one for node, one in zip(inputs, values, strict=True)}
+            return [np.broadcast_to(result, values[0].shape if values else (_POINTS,)) for result in results]
+        by_slot: Any = {node.arg: array for node, array in zip(inputs, values, strict=True)}
         try:
             return run_graph(Graph.of(*sides), by_slot)
         except IndexError:  # these values are no indices
             return [np.zeros(0, sides[0].dtype.numpy)] * 2
 
-    def _faults(self, values: list[Array], sort: str, special: bool) -> dict[Fault, Array]:
+    def _faults(self, values: list[Array], sort: str, special: bool) -> dict[FaultKind, Array]:
         """For each way of being wrong, the elements of the result that are."""
         dtype, (old, new) = self.firing[0].dtype, self._sides(values)
         gap = distance(old, new)
@@ -245,32 +237,32 @@ class _Trial:
             if self.minds_zeros and special:
                 flipped = (old == 0) & (new == 0) & (np.signbit(old) != np.signbit(new))
         if not wrong.any():
-            return {Fault.ZERO: flipped}
+            return {FaultKind.ZERO: flipped}
         is_special = np.zeros(gap.shape, bool)
-        for one in (*values, *(np.asarray(node.value) for node in walk(self.firing[:1]) if node.is_constant)):
-            odd = ~np.isfinite(one.astype(np.float64))
+        for array in (*values, *(np.asarray(node.value) for node in walk(self.firing[:1]) if node.is_constant)):
+            odd = ~np.isfinite(array.astype(np.float64))
             is_special |= odd if self.is_elementwise else odd.any()
         # What goes away in float64 is the doing of the dtype, and not of the equation.
-        exact, other = (one.astype(np.float64) for one in self._sides(values, is_widened=True))
+        exact, other = (side.astype(np.float64) for side in self._sides(values, is_widened=True))
         is_true = dtype.is_float & (distance(exact, other) <= 1e-11 * (1 + np.nan_to_num(np.abs(exact), posinf=0)))
         is_extreme = np.asarray(sort in ("special", "wide"))
         explanations = [
-            (Fault.SPECIAL, is_special),
-            (Fault.RANGE, np.isinf(gap) & (is_true | is_extreme) if dtype.is_float else is_extreme),
-            (Fault.DOMAIN, np.isinf(gap)),
-            (Fault.ROUNDING, is_true | is_extreme),
-            (Fault.VALUE, np.asarray(True)),
+            (FaultKind.SPECIAL, is_special),
+            (FaultKind.RANGE, np.isinf(gap) & (is_true | is_extreme) if dtype.is_float else is_extreme),
+            (FaultKind.DOMAIN, np.isinf(gap)),
+            (FaultKind.ROUNDING, is_true | is_extreme),
+            (FaultKind.VALUE, np.asarray(True)),
         ]
-        faults = {Fault.ZERO: flipped}
+        faults = {FaultKind.ZERO: flipped}
         for fault, explains in explanations:
             faults[fault], wrong = wrong & explains, wrong & ~explains
         return faults
 
-    def _shrunk(self, values: list[Array], fault: Fault, sort: str, special: bool) -> list[Array]:
+    def _shrunk(self, values: list[Array], fault: FaultKind, sort: str, special: bool) -> list[Array]:
         """Tensors that are wrong in the same way, with a 0 or a 1 wherever the value does not matter."""
-        if self.is_elementwise or sum(one.size for one in values) > _MOST_SHRUNK:
+        if self.is_elementwise or sum(array.size for array in values) > _MOST_SHRUNK:
             return values
-        for flat in (one.reshape(-1) for one in values):
+        for flat in (array.reshape(-1) for array in values):
             for at, kept in enumerate(flat.copy()):
                 for simpler in (0, 1, kept):
                     flat[at] = simpler
@@ -278,7 +270,7 @@ class _Trial:
                         break
         return values
 
-    def _described(self, values: list[Array], fault: Fault, dtype: DType) -> Counterexample:
+    def _described(self, values: list[Array], fault: FaultKind, dtype: DType) -> Counterexample:
         def plain(array: Array) -> Any:
             array = array.astype(np.float64) if array.dtype.kind not in "biu" else array
             return array.flat[0].item() if self.is_elementwise else array.tolist()

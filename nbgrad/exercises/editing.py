@@ -25,26 +25,15 @@ from nbgrad.devices.null import NullDevice
 from nbgrad.devices.raw import child
 from nbgrad.devices.raw.guarded import Bytes
 from nbgrad.devices.raw.launch import LANGUAGES, Argument, Code, Entry, KernelFailure, RawLaunch, Triple, Use
-from nbgrad.exercises.mistakes import Comparison, compare
-from nbgrad.exercises.verdict import Verdict
+from nbgrad.exercises.mistakes import OutputCheck, compare
+from nbgrad.exercises.verdict import Verdict, outcome_line
 from nbgrad.extend.raw import compile_source, record
 from nbgrad.extend.signatures import signatures_in
 from nbgrad.report.kernels import KernelLaunch
 from nbgrad.report.run import CannotRun
 from nbgrad.report.timing import Timing
-from nbgrad.report.views.document import (
-    Block,
-    Details,
-    Document,
-    Figure,
-    Headline,
-    Paragraph,
-    Tone,
-    chip,
-    counted,
-    quiet,
-    strong,
-)
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Tone, counted, note, strong
 from nbgrad.report.views.figures import show_ratio
 from nbgrad.report.views.listings import Dialect, difference
 from nbgrad.runtime.executable import Executable
@@ -58,9 +47,9 @@ _TURNS, _TURN_SECONDS = 3, 0.05
 def language_of(kernel: KernelLaunch) -> str:
     """Raises CannotRun, with what to do instead, for a kernel that cannot be edited."""
     target = kernel.call.kernel.target
-    if kernel.call.kernel.binary.code:
+    if kernel.call.kernel.binary.is_raw:
         raise CannotRun(f"{kernel.name} is raw source already. Edit the cell that defines it.")
-    if getattr(kernel.run.executable, "group", None):
+    if kernel.run.executable and kernel.run.group:
         raise CannotRun(f"{kernel.name} runs on several devices. Open it from tensors that are not sharded.")
     if target.dialect not in LANGUAGES or (target.dialect == "llvm" and target.triple != host_target().triple):
         raise CannotRun(
@@ -71,10 +60,10 @@ def language_of(kernel: KernelLaunch) -> str:
 
 
 def entries_of(kernel: KernelLaunch) -> list[Entry]:
-    compiled = kernel.call.kernel
-    shapes: list[tuple[Triple, Triple | None]] = [(grid.blocks, (grid.threads, 1, 1)) for grid in compiled.grids]
-    shapes = shapes or [((tasks, 1, 1), None) for tasks in compiled.tasks]
-    return [Entry(name, *shape) for name, shape in zip(compiled.source.functions, shapes, strict=True)]
+    """How each of a kernel's functions is launched."""
+    binary, is_gpu = kernel.call.kernel.binary, kernel.call.kernel.target.gpu is not None
+    pairs = zip(binary.source.functions, binary.phases, strict=True)
+    return [Entry(name, phase.blocks, (phase.threads, 1, 1) if is_gpu else None) for name, phase in pairs]
 
 
 def _original(kernel: KernelLaunch, code: Code, seconds: float | None) -> RawLaunch:
@@ -86,7 +75,7 @@ def _original(kernel: KernelLaunch, code: Code, seconds: float | None) -> RawLau
         arguments.append(Argument(array.name, use, capacity(array.shape), array.dtype.itemsize, slot, binding=number))
     given = dict(zip(kernel.run.schedule.graph.variables, kernel.launch.scalars, strict=True))
     given = dict(zip(compiled.loops.variables, kernel.call.scalars(given), strict=True))
-    values = {one.argument(Scalar).name: _value(one, given[one], code.language) for one in compiled.loops.variables}
+    values = {node.argument(Scalar).name: _value(node, number, code.language) for node, number in given.items()}
     if code.language == "wgsl":
         values = {"arguments": b"".join([bytes(SLOT_BYTES), *values.values()])}
     arguments += [Argument(name, Use.VALUE, value=data, binding=len(arguments)) for name, data in values.items()]
@@ -98,9 +87,8 @@ def _original(kernel: KernelLaunch, code: Code, seconds: float | None) -> RawLau
 def _value(variable: Node, number: Number, language: str) -> bytes:
     dtype = variable.dtype if language == "llvm" or variable.dtype.is_narrow_float else passed_as(variable)
     data = bytes(dtype.numpy.type(number).tobytes())
-    return (
-        data.ljust(SLOT_BYTES, b"\xff" if not dtype.is_float and number < 0 else b"\0") if language == "wgsl" else data
-    )
+    padding = b"\xff" if not dtype.is_float and number < 0 else b"\0"
+    return data.ljust(SLOT_BYTES, padding) if language == "wgsl" else data
 
 
 def _edited(
@@ -117,21 +105,21 @@ def _edited(
         if sizes and len(sizes) != len(entries):
             raise ValueError(f"{flag} needs sizes for each of the {len(entries)} functions, with / between them.")
     for before, after in zip(signatures_in(kernel.source, code.language), signatures, strict=True):
-        old, new = ([(x.is_array, x.is_array or x.dtype) for x in one.parameters] for one in (before, after))
+        old, new = ([(x.is_array, x.is_array or x.dtype) for x in side.parameters] for side in (before, after))
         if old != new:
-            listed = ", ".join(one.declared for one in before.parameters)
+            listed = ", ".join(parameter.declared for parameter in before.parameters)
             raise KernelFailure(
                 f"{after.name} is given the original's arguments, so it must keep its parameters: {listed}."
             )
-    edited = [
-        Entry(
-            one.name, blocks[at] if blocks else entry.blocks, threads[at] if threads else one.threads or entry.threads
-        )
-        for at, (one, entry) in enumerate(zip(signatures, entries, strict=True))
-    ]
-    read_only = {one.binding for one in signatures[0].parameters if one.is_read_only and code.language == "wgsl"}
-    arguments = tuple(one._replace(is_read_only=one.binding in read_only) for one in original.arguments)
-    return replace(original, code=code, entries=tuple(one for one in edited if all(one.blocks)), arguments=arguments)
+    edited = []
+    for at, (signature, entry) in enumerate(zip(signatures, entries, strict=True)):
+        grid = blocks[at] if blocks else entry.blocks
+        if all(grid):
+            edited.append(Entry(signature.name, grid, threads[at] if threads else signature.threads or entry.threads))
+    bound = signatures[0].parameters if code.language == "wgsl" else ()
+    read_only = {parameter.binding for parameter in bound if parameter.is_read_only}
+    arguments = tuple(argument._replace(is_read_only=argument.binding in read_only) for argument in original.arguments)
+    return replace(original, code=code, entries=tuple(edited), arguments=arguments)
 
 
 def _contents(kernel: KernelLaunch, launch: RawLaunch) -> list[Bytes | None]:
@@ -145,12 +133,12 @@ def _contents(kernel: KernelLaunch, launch: RawLaunch) -> list[Bytes | None]:
     wanted = list(dict.fromkeys(node for node in nodes if node is not None))
     graph = Graph.of(*wanted, variables=run.schedule.graph.variables)
     executable = Executable(graph, device, Options(), run.setup.threads)
-    fetching = executable.plan(frozenset(), frozenset()).prepare(run.held_inputs()[: graph.inputs], run.scalars)
+    fetching = executable.plan().prepare(run.held_inputs()[: graph.inputs], run.scalars)
     fetching.job.run()
     buffers = dict(zip(wanted, fetching.results, strict=True))
     return [
-        None if node is None else buffers[node].read(np.dtype(np.uint8), (min(one.nbytes, buffers[node].nbytes),))
-        for node, one in zip(nodes, launch.tensors, strict=True)
+        None if node is None else buffers[node].read(np.dtype(np.uint8), (min(argument.nbytes, buffers[node].nbytes),))
+        for node, argument in zip(nodes, launch.tensors, strict=True)
     ]
 
 
@@ -161,69 +149,63 @@ class EditedKernel(Verdict):
     _kernel: KernelLaunch
     _launch: RawLaunch
     absence: str = ""  # why it was compiled and not run
-    outputs: list[Comparison] = field(default_factory=list)
+    outputs: list[OutputCheck] = field(default_factory=list)
     timing: Timing | None = None
     original_timing: Timing | None = None
 
     @property
     def passed(self) -> bool:
-        return not self.absence and all(one.is_right for one in self.outputs)
+        return not self.absence and all(output.is_right for output in self.outputs)
 
     def __call__(self, *given: Tensor) -> Tensor | list[Tensor]:
         """It takes the inputs, and then what any output starts as, if the kernel only updates it."""
         formula, run = self._kernel.call.kernel.formula, self._kernel.run
-        if self._kernel.call.kernel.loops.variables and any(
-            capacity(one.shape) != math.prod(run.measure(one.shape, run.scalars))
-            for one in (*formula.inputs, *formula.outputs)
-        ):
+        shapes = {array: run.measure(array.shape, run.scalars) for array in (*formula.inputs, *formula.outputs)}
+        is_below_capacity = any(capacity(array.shape) != math.prod(shape) for array, shape in shapes.items())
+        if self._kernel.call.kernel.loops.variables and is_below_capacity:
             raise TypeError(
                 f"{formula.name} has sizes that vary, so its edit can be checked and timed, but not called."
             )
-        shapes = {one: run.measure(one.shape, run.scalars) for one in (*formula.inputs, *formula.outputs)}
         arrays = (*formula.inputs, *formula.prefilled)
-        found = [(one.dtype, one.numel()) if isinstance(one, Tensor) else None for one in given]
-        if found != [(one.dtype, math.prod(shapes[one])) for one in arrays]:
-            listed = ", ".join(f"{one.name}: {one.dtype.name}{list(shapes[one])}" for one in arrays)
+        found = [(tensor.dtype, tensor.numel()) if isinstance(tensor, Tensor) else None for tensor in given]
+        if found != [(array.dtype, math.prod(shapes[array])) for array in arrays]:
+            listed = ", ".join(f"{array.name}: {array.dtype.name}{list(shapes[array])}" for array in arrays)
             raise TypeError(
                 f"the sizes of {formula.name} are part of its source, so it takes just these tensors: {listed}."
             )
         tensors, device = dict(zip(arrays, given, strict=True)), given[0].device if given else None
         outputs = [
-            tensors[one] if one in tensors else Tensor.empty(shapes[one], dtype=one.dtype, device=device)
-            for one in formula.outputs
+            tensors[array] if array in tensors else Tensor.empty(shapes[array], dtype=array.dtype, device=device)
+            for array in formula.outputs
         ]
         results = record(self._launch, given[: len(formula.inputs)], outputs)
         return results[0] if len(results) == 1 else results
 
-    def _document(self) -> Document:
+    def _document(self) -> doc.Document:
         kernel = self._kernel
-        outcome, tone = (
-            ("agrees with the original", Tone.GREEN) if self.passed else ("differs from the original", Tone.RED)
-        )
-        detail = self._closeness() if self.passed else ""
         if self.absence:
-            outcome, tone, detail = "was not run", Tone.ORANGE, f"  {self.absence}"
-        blocks: list[Block] = [Paragraph([chip(kernel.name, Tone.BLUE), " ", strong(outcome, tone), detail], tone)]
+            title = outcome_line(kernel.name, "was not run", Tone.ORANGE, self.absence)
+        elif self.passed:
+            title = outcome_line(kernel.name, "agrees with the original", Tone.GREEN, self._closeness())
+        else:
+            title = outcome_line(kernel.name, "differs from the original", Tone.RED)
+        blocks: list[doc.Block] = [title]
         if self.timing and self.original_timing:
             ratio, speed = show_ratio(self.original_timing.median, self.timing.median)
-            times = [Figure(str(self.timing), "edited"), Figure(str(self.original_timing), "original")]
-            blocks.append(
-                Headline([Figure(ratio, f"on {self._launch.code.device}", speed if self.passed else Tone.GREY), *times])
-            )
-        blocks += [block for one in self.outputs for block in one.blocks()]
+            times = [doc.Figure(str(self.timing), "edited"), doc.Figure(str(self.original_timing), "original")]
+            change = doc.Figure(ratio, f"on {self._launch.code.device}", speed if self.passed else Tone.GREY)
+            blocks.append(doc.Headline([change, *times]))
+        blocks += [block for output in self.outputs for block in output.blocks()]
         before, after = kernel.source.strip(), self._launch.code.text.strip()
         if before == after:
-            return [
-                *blocks,
-                Paragraph([quiet("The source is still the original's. Change it, and run the cell again.")]),
-            ]
+            return [*blocks, note("The source is still the original's. Change it, and run the cell again.")]
         changes = difference(before, after, Dialect.of(kernel.call.kernel.target).source, 60, context=1)
-        return [*blocks, Details([strong("your changes")], [changes], is_open=True)]
+        return [*blocks, doc.Details([strong("your changes")], [changes], is_open=True)]
 
     def _closeness(self) -> str:
-        is_exact = all(np.array_equal(one.found, one.expected, equal_nan=True) for one in self.outputs)
-        elements = counted(sum(one.expected.size for one in self.outputs), "element")
-        return f"  {'exactly' if is_exact else 'but for rounding'}, on {elements}"
+        is_exact = all(np.array_equal(output.found, output.expected, equal_nan=True) for output in self.outputs)
+        elements = counted(sum(output.expected.size for output in self.outputs), "element")
+        return f"{'exactly' if is_exact else 'but for rounding'}, on {elements}"
 
 
 def check_edit(
@@ -246,16 +228,17 @@ def check_edit(
     contents = _contents(kernel, original)
     times: tuple[list[float], list[float]] = [], []
     for _ in range(_TURNS if is_timed else 1):
-        outcomes = [child.run(one, contents, cores, _TURN_SECONDS * is_timed) for one in (original, edited)]
+        outcomes = [child.run(launch, contents, cores, _TURN_SECONDS * is_timed) for launch in (original, edited)]
         for samples, outcome in zip(times, outcomes, strict=True):
             samples += outcome.seconds[1:] or outcome.seconds  # the first may include a driver's own compiling
         if max(map(sum, times)) > 1:
             break
     if is_timed:
         verdict.original_timing, verdict.timing = map(Timing.of, times)
-    for array, *both in zip(kernel.call.kernel.formula.outputs, *(one.outputs for one in outcomes), strict=True):
+    results = (outcome.outputs for outcome in outcomes)
+    for array, *both in zip(kernel.call.kernel.formula.outputs, *results, strict=True):
         shape = kernel.run.measure(array.shape, kernel.launch.scalars)
         values: list[Any] = [data.view(array.dtype.numpy)[: math.prod(shape)].reshape(shape) for data in both]
-        expected, found = (one.astype(np.float32) if array.dtype.is_narrow_float else one for one in values)
+        expected, found = (side.astype(np.float32) if array.dtype.is_narrow_float else side for side in values)
         verdict.outputs.append(compare(array.name, found, expected, array.dtype, None, None))
     return verdict

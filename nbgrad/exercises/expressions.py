@@ -53,7 +53,7 @@ def random_firings(rule: UserRule, dtype: DType) -> list[Firing]:
 
 def _complexity(node: Node) -> tuple[int, int, int]:
     parts = walk([node])
-    return sum(bool(one.inputs) for one in parts), sum(one.is_constant for one in parts), len(repr(node))
+    return sum(bool(part.inputs) for part in parts), sum(part.is_constant for part in parts), len(repr(node))
 
 
 def example_firings(
@@ -65,7 +65,8 @@ def example_firings(
             f"an example is a function of tensors, such as lambda x: x * 2, not a {type(example).__name__}."
         )
     parameters = inspect.signature(example).parameters.values()
-    names = [one.name for one in parameters if one.default is one.empty and one.kind < one.VAR_POSITIONAL]
+    positional = [parameter for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
+    names = [parameter.name for parameter in positional if parameter.default is parameter.empty]
     inputs = [Tensor.empty(shape, dtype=dtype) for _ in names]
     if not isinstance(result := example(*inputs), Tensor):
         raise TypeError(f"an example returns a tensor, not a {type(result).__name__}.")
@@ -88,7 +89,8 @@ def example_firings(
 def _clues(rule: UserRule) -> tuple[list[Op], list[Number]]:
     assert isinstance(rule.function, FunctionType)
     read = _named_by(rule.function)
-    codes = [code for one in (rule.function, *read) if isinstance(one, FunctionType) for code in _codes(one.__code__)]
+    functions = [thing for thing in (rule.function, *read) if isinstance(thing, FunctionType)]
+    codes = [code for function in functions for code in _codes(function.__code__)]
     things = [*read, *(thing for code in codes for thing in code.co_consts)]
     things += [member for thing in things if isinstance(thing, tuple | frozenset) for member in thing]
     things += [Op[name] for code in codes for name in code.co_names if name in Op.__members__]
@@ -106,7 +108,8 @@ def _named_by(function: FunctionType) -> list[object]:
         values += [*(helper.__defaults__ or ()), *inspect.getclosurevars(helper).nonlocals.values()]
         for value in [inspect.unwrap(value) if isinstance(value, Rule) else value for value in values]:
             found += [*value, *value.values()] if isinstance(value, dict) else [value]
-            found += value if isinstance(value, list | set) else ()
+            if isinstance(value, list | set):
+                found += value
             if isinstance(value, FunctionType) and value.__globals__ is function.__globals__ and value not in functions:
                 functions.append(value)
     return found
@@ -140,18 +143,18 @@ class _Maker:
         is_test = op in COMPARISONS or (op in _ON_BITS and (self.dtype.is_float or self.random.random() < 0.5))
         node = self.operation(op, BOOL if is_test else self.dtype, (2,) if op is Op.REDUCE else (2, 3), depth)
         parts = [] if node is None else walk([node])
-        return node if any(one.dtype is self.dtype for one in parts) and all(map(has_valid_dtype, parts)) else None
+        return node if any(part.dtype is self.dtype for part in parts) and all(map(has_valid_dtype, parts)) else None
 
     def operand(self, dtype: DType, shape: Sizes, depth: int, may_be_constant: bool = False) -> Node:
         chance = self.random.random
         if may_be_constant and chance() < 0.4:
             number = self.random.choice(self.numbers if self.numbers and chance() < 0.5 else _NUMBERS)
             return constant(number if dtype.is_float or math.isfinite(number) else 1, dtype)
-        if (alike := [one for one in self.made if (one.dtype, one.shape) == (dtype, shape)]) and chance() < 0.3:
+        if (alike := [part for part in self.made if (part.dtype, part.shape) == (dtype, shape)]) and chance() < 0.3:
             return self.random.choice(alike)
         node = self.operation(self.random.choice(self.ops), dtype, shape, depth) if depth and chance() < 0.7 else None
         if node is None:
-            node = Node(Op.INPUT, dtype, (), sum(one.op is Op.INPUT for one in self.made), shape)
+            node = Node(Op.INPUT, dtype, (), sum(part.op is Op.INPUT for part in self.made), shape)
         self.made.append(node)
         return node
 
@@ -163,7 +166,7 @@ class _Maker:
         if op not in ELEMENTWISE:
             return self.on_axes(op, dtype, shape, depth - 1)
         if op in (Op.CAST, Op.BITCAST):
-            own = self.random.choice([one for one in _CAST_FROM if one is not dtype])
+            own = self.random.choice([other for other in _CAST_FROM if other is not dtype])
         inputs = [self.operand(BOOL, shape, depth - 1)] if op is Op.WHERE else []
         may_lead = op not in UNARY and self.random.random() < 0.3
         inputs.append(self.operand(own, shape, depth - 1, may_lead))

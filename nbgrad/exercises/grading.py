@@ -16,26 +16,10 @@ from nbgrad.compile.ir.kernel import Memory
 from nbgrad.compile.ir.size import product
 from nbgrad.devices.registry import open_device, usable_name
 from nbgrad.devices.simulator.device import SimulatorDevice
-from nbgrad.exercises.mistakes import Comparison, compare
-from nbgrad.exercises.verdict import Verdict
-from nbgrad.report.views.document import (
-    Bar,
-    Block,
-    CodeLine,
-    Details,
-    Document,
-    Listing,
-    Paragraph,
-    Span,
-    Table,
-    Text,
-    Tone,
-    chip,
-    code,
-    counted,
-    quiet,
-    strong,
-)
+from nbgrad.exercises.mistakes import OutputCheck, compare
+from nbgrad.exercises.verdict import Verdict, outcome_line
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Text, Tone, code, counted, quiet, strong
 from nbgrad.runtime import rules as rulebook
 from nbgrad.runtime.observers import Launched, observing
 from nbgrad.runtime.settings import Context, GuestContext
@@ -74,7 +58,7 @@ class Grade(Verdict):
     budgets: dict[str, float]
     is_attempted: bool = True
     error: BaseException | None = None
-    outputs: list[Comparison] = field(default_factory=list)
+    outputs: list[OutputCheck] = field(default_factory=list)
     kernels: int = 0
     reads: int | None = 0
     bytes: int = 0
@@ -84,7 +68,7 @@ class Grade(Verdict):
     @property
     def is_right(self) -> bool:
         """Whether it gave the reference's results, at any cost."""
-        return self.is_attempted and self.error is None and all(one.is_right for one in self.outputs)
+        return self.is_attempted and self.error is None and all(output.is_right for output in self.outputs)
 
     @property
     def overruns(self) -> list[str]:
@@ -104,74 +88,76 @@ class Grade(Verdict):
             if not call.inputs and not isinstance(kernel.formula, Custom) and starts.issuperset(call.outputs):
                 continue  # it only fills a custom kernel's blank output
             self.kernels += 1
-            if not isinstance(device, SimulatorDevice) or getattr(kernel.formula, "payload", None) is not None:
+            if not isinstance(device, SimulatorDevice) or kernel.binary.is_raw:
                 self.bytes += executable.measure([kernel.bytes], launched.scalars)[0]
                 self.reads = self.waste = None
                 continue
-            for one in device.traffic.get(kernel, ()):
-                array, (size,) = one.array, executable.measure([product(one.array.shape)], launched.scalars)
-                about = array.name, one.verb, one.is_shared, one.elements, size, array.dtype.itemsize, one.waste
-                self.accesses.append(Access(f"{self.kernels - 1} {kernel.formula.name}", *about))
-                self.waste = self.waste and max(self.waste, one.waste)
+            name = f"{self.kernels - 1} {kernel.formula.name}"
+            for access in device.traffic.get(kernel, ()):
+                array, (size,) = access.array, executable.measure([product(access.array.shape)], launched.scalars)
+                counts = access.elements, size, array.dtype.itemsize, access.waste
+                self.accesses.append(Access(name, array.name, access.verb, access.is_shared, *counts))
+                self.waste = self.waste and max(self.waste, access.waste)
                 if array.memory is not Memory.SHARED:
-                    self.bytes += one.elements * array.dtype.itemsize
-                    self.reads = None if self.reads is None else self.reads + one.elements * (one.verb == "read")
+                    self.bytes += access.elements * array.dtype.itemsize
+                    self.reads = None if self.reads is None else self.reads + access.elements * (access.verb == "read")
 
-    def _document(self) -> Document:
-        def title(outcome: str, tone: Tone, detail: str = "") -> Paragraph:
-            return Paragraph([chip(self.name, Tone.BLUE), " ", strong(outcome, tone), f"  {detail}"], tone)
-
+    def _document(self) -> doc.Document:
+        title = functools.partial(outcome_line, self.name)
         if not self.is_attempted:
             return [title("is not done yet", Tone.GREY, "It should return a tensor.")]
         if self.error is not None:
             return [title("failed", Tone.RED), *_error_blocks(self.error)]
-        elements = counted(sum(one.expected.size for one in self.outputs), "element")
+        elements = counted(sum(output.expected.size for output in self.outputs), "element")
         if self.passed:
-            blocks: list[Block] = [title("passes", Tone.GREEN, f"It agrees with the reference on {elements}.")]
+            blocks: list[doc.Block] = [title("passes", Tone.GREEN, f"It agrees with the reference on {elements}.")]
         elif self.is_right:
             blocks = [title("is right, but over budget", Tone.ORANGE)]
         else:
-            blocks = [title("is wrong", Tone.RED), *(block for one in self.outputs for block in one.blocks())]
+            blocks = [title("is wrong", Tone.RED), *(block for output in self.outputs for block in output.blocks())]
         return blocks + (self._cost_blocks() if self.budgets else [])
 
-    def _cost_blocks(self) -> list[Block]:
+    def _cost_blocks(self) -> list[doc.Block]:
         rows: list[list[Text]] = []
-        advice: list[Block] = []
+        advice: list[doc.Block] = []
         for name, most in self.budgets.items():
             (label, hint), used, is_over = _BUDGETS[name], getattr(self, name), name in self.overruns
             tone, spelled = Tone.RED if is_over else Tone.GREEN, "{:.3g}×" if name == "waste" else "{:,.0f}"
+            budget = spelled.format(most)
             if used is None:
-                rows.append([[label], ["?"], [spelled.format(most)], [Span("raw source cannot be simulated", tone)]])
+                rows.append([[label], ["?"], [budget], [doc.Span("raw source cannot be simulated", tone)]])
                 continue
             outcome = "within it" if not is_over else f"{used / most:.3g}× the budget" if most else "over"
-            share = Bar(used / most if most else float(is_over), tone)
-            rows.append([[label], [spelled.format(used)], [spelled.format(most)], [share, " ", Span(outcome, tone)]])
-            advice += [Paragraph([hint])] * is_over
-        blocks: list[Block] = [Paragraph([]), Table(["", "used", "budget", ""], "<>><", rows), *advice]
+            share = doc.Bar(used / most if most else float(is_over), tone)
+            rows.append([[label], [spelled.format(used)], [budget], [share, " ", doc.Span(outcome, tone)]])
+            advice += [doc.Paragraph([hint])] * is_over
+        blocks: list[doc.Block] = [doc.Paragraph([]), doc.Table(["", "used", "budget", ""], "<>><", rows), *advice]
         if self.accesses and self.budgets.keys() != {"kernels"}:
             is_open = bool(set(self.overruns) - {"kernels"})
-            blocks.append(Details([strong("memory accesses")], [_accesses_table(self.accesses)], is_open))
+            blocks.append(doc.Details([strong("memory accesses")], [_accesses_table(self.accesses)], is_open))
         return blocks
 
 
-def _accesses_table(accesses: Sequence[Access]) -> Table:
-    heaviest = sorted(accesses, key=lambda one: -one.touched)[:_MOST_ROWS]
+def _accesses_table(accesses: Sequence[Access]) -> doc.Table:
+    heaviest = sorted(accesses, key=lambda access: -access.touched)[:_MOST_ROWS]
     rows: list[list[Text]] = []
-    for one in (one for one in accesses if one in heaviest):
-        times = one.touched / max(one.elements, 1)
-        each = [] if one.is_shared else [Span(f"{times:.3g}×", Tone.ORANGE if times > 1.5 else None)]
-        kind = f"{'shared' if one.is_shared else 'global'} {one.verb}"
-        waste = Span(f"{one.waste:.3g}×", Tone.ORANGE if one.waste > 1.25 else None)
-        rows.append([[code(one.kernel)], [code(one.array)], [kind], [f"{one.touched:,}"], each, [waste]])
-    return Table(["kernel", "array", "access", "elements", "each element", "waste"], "<<<>>>", rows)
+    for access in accesses:
+        if access not in heaviest:
+            continue
+        times = access.touched / max(access.elements, 1)
+        each = [] if access.is_shared else [doc.Span(f"{times:.3g}×", Tone.ORANGE if times > 1.5 else None)]
+        kind = f"{'shared' if access.is_shared else 'global'} {access.verb}"
+        waste = doc.Span(f"{access.waste:.3g}×", Tone.ORANGE if access.waste > 1.25 else None)
+        rows.append([[code(access.kernel)], [code(access.array)], [kind], [f"{access.touched:,}"], each, [waste]])
+    return doc.Table(["kernel", "array", "access", "elements", "each element", "waste"], "<<<>>>", rows)
 
 
-def _error_blocks(error: BaseException) -> list[Block]:
+def _error_blocks(error: BaseException) -> list[doc.Block]:
     lines = "".join(traceback.format_exception_only(error)).replace(f"{type(error).__module__}.", "", 1).splitlines()
-    blocks: list[Block] = [Listing([CodeLine([Span(line)]) for line in lines[:40]], wraps=True)]
+    blocks: list[doc.Block] = [doc.Listing([doc.CodeLine([doc.Span(line)]) for line in lines[:40]], wraps=True)]
     frames = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(_NOT_THE_USERS)]
     if frames and frames[-1].line:
-        blocks.append(Paragraph([quiet(f"on line {frames[-1].lineno}: "), code(frames[-1].line)]))
+        blocks.append(doc.Paragraph([quiet(f"on line {frames[-1].lineno}: "), code(frames[-1].line)]))
     return blocks
 
 
@@ -199,25 +185,12 @@ def grade(
     >>> verdict.is_right, verdict.kernels, verdict.passed
     (True, 2, False)
     """
-    budgets = {"kernels": kernels, "reads": reads, "bytes": bytes, "waste": waste}
-    verdict = _grade(attempt, reference, inputs, budgets, opts, device, tolerance)
-    return verdict.show() if show else verdict
-
-
-def _grade(
-    attempt: Callable[..., Any],
-    reference: Any,
-    inputs: Sequence[Any],
-    budgets: dict[str, float | None],
-    opts: str | None,
-    device: str | None,
-    tolerance: float | None,
-) -> Grade:
     if not callable(attempt):
         raise TypeError(
             f"grade takes a function, which it calls on the inputs, and not a {type(attempt).__name__}. "
             "Write grade(lambda a, b: …, reference, a, b)."
         )
+    budgets = {"kernels": kernels, "reads": reads, "bytes": bytes, "waste": waste}
     limits = {name: most for name, most in budgets.items() if most is not None}
     for name, most in limits.items():
         if isinstance(most, bool) or not isinstance(most, int | float | np.number) or not most >= 0:
@@ -226,9 +199,9 @@ def _grade(
     if (unknown := limits.keys() & {"reads", "waste"}) and not isinstance(open_device(device), SimulatorDevice):
         raise ValueError(f"only the simulator can count {min(unknown)}, so leave out device={device!r}.")
     with rulebook.set_aside():  # a rule that is wrong must not make the reference wrong in the same way
-        given = [Tensor(one) if isinstance(one, np.ndarray) else one for one in inputs]
+        given = [Tensor(value) if isinstance(value, np.ndarray) else value for value in inputs]
         results = reference(*_copies(given)) if callable(reference) else reference
-        expected = [_values(one) for one in _several(results, of_lists=callable(reference))]
+        expected = [_values(result) for result in _several(results, of_lists=callable(reference))]
         arguments = _copies(given)
         realize(())
     name = getattr(attempt, "__name__", "")
@@ -239,20 +212,19 @@ def _grade(
     except NotImplementedError:
         found = None
     except (Exception, SystemExit) as problem:  # an attempt that exits must not end the marking
-        verdict.error = problem
-        return verdict
-    verdict.is_attempted = found is not None
+        verdict.error, found = problem, None
+    verdict.is_attempted = found is not None or verdict.error is not None
     for number, (tensor, (right, dtype)) in enumerate(zip(found or (), expected, strict=False)):
         label = "out" if len(expected) == 1 else f"out{number}"
         verdict.outputs.append(compare(label, tensor.numpy(), right, tensor.dtype, dtype, tolerance))
-    return verdict
+    return verdict.show() if show else verdict
 
 
 def _attempted(attempt: Callable[..., Any], arguments: list[Any], opts: str | None, count: int) -> list[Tensor] | None:
     if (result := attempt(*arguments)) is None or result is ...:
         return None
     found = _several(result, of_lists=True)
-    if strays := [one for one in found if not isinstance(one, Tensor)]:
+    if strays := [item for item in found if not isinstance(item, Tensor)]:
         raise TypeError(f"it should return tensors, and returned a {type(strays[0]).__name__}.")
     if len(found) != count:
         raise ValueError(
@@ -267,15 +239,15 @@ def _attempted(attempt: Callable[..., Any], arguments: list[Any], opts: str | No
 def _copies(inputs: Sequence[Any]) -> list[Any]:
     """Stored tensors of their own, so that neither side pays for making them, or sees what the other wrote."""
     return [
-        Tensor(one.numpy(), one.device, one.dtype, one.requires_grad or None).realize()
-        if isinstance(one, Tensor)
-        else one
-        for one in inputs
+        Tensor(value.numpy(), value.device, value.dtype, value.requires_grad or None).realize()
+        if isinstance(value, Tensor)
+        else value
+        for value in inputs
     ]
 
 
 def _several(results: Any, of_lists: bool) -> list[Any]:
-    is_list = isinstance(results, list) and (of_lists or any(isinstance(one, Tensor) for one in results))
+    is_list = isinstance(results, list) and (of_lists or any(isinstance(result, Tensor) for result in results))
     return list(results) if is_list or isinstance(results, tuple) else [results]
 
 

@@ -11,25 +11,14 @@ from nbgrad.compile.interpret.elementwise import Array
 from nbgrad.compile.interpret.errors import distance
 from nbgrad.compile.interpret.tolerance import allowance, usual_tolerance
 from nbgrad.compile.ir.dtype import DType
-from nbgrad.report.views.document import (
-    Block,
-    CodeLine,
-    Listing,
-    Paragraph,
-    Span,
-    Table,
-    Text,
-    Tone,
-    code,
-    quiet,
-    strong,
-)
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Text, Tone, code, quiet, strong
 
 _MAP_ROWS, _MAP_COLUMNS, _LISTED = 16, 32, 4
 
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class OutputCheck:
     name: str
     found: Array
     expected: Array
@@ -41,10 +30,10 @@ class Comparison:
     def is_right(self) -> bool:
         return not self.problem and not self.wrong.any()
 
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[doc.Block]:
         """Nothing, if it is right."""
         if self.problem:
-            return [Paragraph([code(self.name), f" {self.problem}"])]
+            return [doc.Paragraph([code(self.name), f" {self.problem}"])]
         if self.is_right:
             return []
         count = int(self.wrong.sum())
@@ -57,8 +46,8 @@ class Comparison:
             found, expected = _digits(self.found[at].item(), self.expected[at].item())
             place = f"{self.name}[{', '.join(map(str, at))}]" if at else self.name
             rows.append([[code(place)], [code(found, Tone.RED)], [code(expected, Tone.GREEN)]])
-        table = Table(["element", "is", "should be"], "<>>", rows)
-        return [Paragraph([code(self.name), " ", strong(f"{share}."), f" {clues}"]), *self._map(), table]
+        table = doc.Table(["element", "is", "should be"], "<>>", rows)
+        return [doc.Paragraph([code(self.name), " ", strong(f"{share}."), f" {clues}"]), *self._map(), table]
 
     def _causes(self) -> Iterator[str]:
         """What would give just these values, the likeliest first."""
@@ -81,8 +70,10 @@ class Comparison:
         for axis, size in enumerate(found.shape):
             if size > 2 and same(np.flip(found, axis), expected):
                 yield f"The result is the right one reversed along axis {axis}."
+            if size <= 3:
+                continue
             early, late = np.arange(size - 1), np.arange(1, size)
-            for ours, theirs, side in ((early, late, "next"), (late, early, "previous")) if size > 3 else ():
+            for ours, theirs, side in ((early, late, "next"), (late, early, "previous")):
                 if same(found.take(ours, axis), expected.take(theirs, axis)) and wrong.take(ours, axis).any():
                     yield f"Each holds the {side} element's value along axis {axis}: an index is off by one."
         if np.ptp(right) > 0:
@@ -101,7 +92,7 @@ class Comparison:
             if len(bad) >= 6 and (np.sign(bad) == sign).all() and not right.any():
                 yield f"They are {word} where they should be 0."
 
-    def _map(self) -> list[Block]:
+    def _map(self) -> list[doc.Block]:
         """The first matrix that has a wrong element, with a mark for each element, or for each block of them."""
         if self.wrong.size == 1:
             return []
@@ -111,20 +102,19 @@ class Comparison:
         lines = []
         for top in range(0, plane.shape[0], down):
             cells = [plane[top : top + down, left : left + across] for left in range(0, plane.shape[1], across)]
-            marks = [Span(" ×" if cell.all() else " +", Tone.RED) if cell.any() else quiet(" ·") for cell in cells]
-            lines.append(CodeLine([quiet(f"{top:>4} " if self.wrong.ndim > 1 else ""), *marks]))
+            marks = [doc.Span(" ×" if cell.all() else " +", Tone.RED) if cell.any() else quiet(" ·") for cell in cells]
+            lines.append(doc.CodeLine([quiet(f"{top:>4} " if self.wrong.ndim > 1 else ""), *marks]))
         key = "× wrong, · right"
         if down * across > 1:
-            key = (
-                f"each mark is {f'{down}×' * (self.wrong.ndim > 1)}{across} elements: × wrong, + partly wrong, · right"
-            )
+            size = f"{down}×{across}" if self.wrong.ndim > 1 else across
+            key = f"each mark is {size} elements: × wrong, + partly wrong, · right"
         where = f"{self.name}[{', '.join(map(str, lead))}]: " if lead else ""
-        return [Listing([*lines, CodeLine([quiet(where + key)])])]
+        return [doc.Listing([*lines, doc.CodeLine([quiet(where + key)])])]
 
 
 def compare(
     name: str, found: Array, expected: Array, dtype: DType, expected_dtype: DType | None, tolerance: float | None
-) -> Comparison:
+) -> OutputCheck:
     """`dtype` is that of what was found. The expected one, if it is given, must be the same."""
     if tolerance is None:
         tolerance = usual_tolerance(dtype)
@@ -134,7 +124,7 @@ def compare(
     elif expected_dtype and dtype is not expected_dtype:
         problem = f"has the dtype {dtype.name}, and should have {expected_dtype.name}."
     wrong = np.zeros(0, bool) if problem else _differs(found, expected, tolerance)
-    return Comparison(name, found, expected, tolerance, problem, wrong)
+    return OutputCheck(name, found, expected, tolerance, problem, wrong)
 
 
 def _differs(found: Array, expected: Array, tolerance: float) -> Array:

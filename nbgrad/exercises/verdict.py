@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-if TYPE_CHECKING:
-    from nbgrad.report.views.document import Document
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Tone, chip, strong
+from nbgrad.report.views.text import as_text
+
+
+def outcome_line(name: str, outcome: str, tone: Tone, detail: str = "") -> doc.Paragraph:
+    """The first line of a verdict: what was checked, and how it did."""
+    return doc.Paragraph([chip(name, Tone.BLUE), " ", strong(outcome, tone), f"  {detail}"], tone)
 
 
 def _shell() -> Any:
@@ -24,21 +30,19 @@ class Verdict(ABC):
     def passed(self) -> bool: ...
 
     @abstractmethod
-    def _document(self) -> Document: ...
+    def _document(self) -> doc.Document: ...
 
     def __bool__(self) -> bool:
         return self.passed
 
     def __str__(self) -> str:
-        from nbgrad.report.views.text import as_text
-
         return as_text(self._document())
 
     def __repr__(self) -> str:
         return f"<{'passed' if self.passed else 'failed'}>"
 
     def to_html(self) -> str:
-        from nbgrad.report.views.html import as_html
+        from nbgrad.report.views.html import as_html  # which loads jinja2
 
         return as_html(self._document())
 

@@ -74,8 +74,9 @@ class _Added:
         loops, status = kernel.loops, np.zeros(1, np.int64)
         pairs = zip(memory, loops.arrays, strict=False)  # the status word is the last array, and has no place
         arrays = [block[: array.nbytes].view(numpy_type(array.dtype)) for block, array in pairs]
-        values = (np.array(value, one.dtype.numpy) for value, one in zip(scalars, loops.variables, strict=True))
-        numbers = [value.view(numpy_type(one.dtype))[()] for value, one in zip(values, loops.variables, strict=True)]
+        dtypes = [variable.dtype for variable in loops.variables]
+        values = zip(scalars, dtypes, strict=True)
+        numbers = [np.array(value, dtype.numpy).view(numpy_type(dtype))[()] for value, dtype in values]
         with np.errstate(all="ignore"):  # overflow and NaN are results like any other
             self._built(kernel.source.text)(*arrays, status, *numbers)
         return int(status[0])

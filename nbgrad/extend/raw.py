@@ -62,7 +62,7 @@ def compile_source(code: Code, functions: Sequence[str], is_isolated: bool, targ
             raise
         target = target or TARGETS["sm_80"]
         usage = child.compile_for_absent(code, target).usage
-        registers = " and ".join(str(one.registers) for one in usage)
+        registers = " and ".join(str(function.registers) for function in usage)
         return f"NVRTC compiled it for {target.name}, with {registers} registers a thread, but it cannot run: {problem}"
     return ""
 
@@ -99,7 +99,7 @@ class RawKernel:
 
     @property
     def _call(self) -> str:
-        return f"{self.__name__}({', '.join(one.name for one in self.signature.parameters)})"
+        return f"{self.__name__}({', '.join(parameter.name for parameter in self.signature.parameters)})"
 
     def __call__(
         self,
@@ -115,13 +115,13 @@ class RawKernel:
                 "too, such as Tensor.empty(n)."
             )
         pairs = list(zip(parameters, given, strict=True))
-        tensors = {one.name: self._tensor(one, value) for one, value in pairs if one.is_array}
+        tensors = {parameter.name: self._tensor(parameter, value) for parameter, value in pairs if parameter.is_array}
         order = [name for name in tensors if name not in self.outputs] + list(self.outputs)
         arguments = [
-            _array_argument(one, tensors[one.name], one.name in self.outputs, order.index(one.name))
-            if one.is_array
-            else Argument(one.name, Use.VALUE, value=self._value(one, value), binding=one.binding)
-            for one, value in pairs
+            self._array(parameter, tensors[parameter.name], order.index(parameter.name))
+            if parameter.is_array
+            else Argument(parameter.name, Use.VALUE, value=self._value(parameter, value), binding=parameter.binding)
+            for parameter, value in pairs
         ]
         code, first = self.code, tensors[self.outputs[0]]
         entry = self._entry(
@@ -129,7 +129,7 @@ class RawKernel:
         )
         if code.language == "llvm":
             code, entry = _with_adapter(code, self.signature), entry._replace(function=f"{self.__name__}.adapter")
-            arguments.sort(key=lambda one: one.use is Use.VALUE)
+            arguments.sort(key=lambda argument: argument.use is Use.VALUE)
         elif code.language == "wgsl":
             arguments = _with_structs_joined(arguments)
         launch = RawLaunch(self.__name__, code, (entry,), tuple(arguments), self.seconds)
@@ -155,6 +155,10 @@ class RawKernel:
             return True
         is_bits = dtype is BOOL or dtype.is_narrow_float or (dtype.is_integer and self.code.language == "llvm")
         return is_bits and declared.is_integer and declared.itemsize == dtype.itemsize
+
+    def _array(self, parameter: Parameter, tensor: Tensor, slot: int) -> Argument:
+        use, size = Use.OUTPUT if parameter.name in self.outputs else Use.INPUT, tensor.dtype.itemsize
+        return Argument(parameter.name, use, tensor.numel(), size, slot, b"", parameter.binding, parameter.is_read_only)
 
     def _value(self, parameter: Parameter, given: Any) -> bytes:
         dtype, refusal = parameter.dtype, f"{self.__name__} declares `{parameter.declared}`"
@@ -190,30 +194,26 @@ class RawKernel:
         return Entry(name, (-(-elements // block[0]), 1, 1), block)
 
 
-def _array_argument(parameter: Parameter, tensor: Tensor, is_output: bool, slot: int) -> Argument:
-    use, size = Use.OUTPUT if is_output else Use.INPUT, tensor.dtype.itemsize
-    return Argument(parameter.name, use, tensor.numel(), size, slot, b"", parameter.binding, parameter.is_read_only)
-
-
 def _with_structs_joined(arguments: Sequence[Argument]) -> list[Argument]:
     """One value for each binding, in which a struct's members are aligned to their own sizes."""
     joined: dict[int, Argument] = {}
-    for one in arguments:
-        if (earlier := joined.get(one.binding)) is not None and one.value:
-            one = earlier._replace(value=earlier.value + bytes(-len(earlier.value) % len(one.value)) + one.value)
-        joined[one.binding] = one
+    for argument in arguments:
+        if (earlier := joined.get(argument.binding)) is not None and argument.value:
+            padding = bytes(-len(earlier.value) % len(argument.value))
+            argument = earlier._replace(value=earlier.value + padding + argument.value)
+        joined[argument.binding] = argument
     return list(joined.values())
 
 
 def _with_adapter(code: Code, signature: Signature) -> Code:
     """With a function that takes its arguments as the CPU's runner gives them: arrays, a status word, then values."""
-    arrays = [one for one in signature.parameters if one.is_array]
-    slots = [*arrays, None, *(one for one in signature.parameters if not one.is_array)]
+    arrays = [parameter for parameter in signature.parameters if parameter.is_array]
+    slots = [*arrays, None, *(parameter for parameter in signature.parameters if not parameter.is_array)]
     lines = [f"define void @{signature.name}.adapter(ptr %arguments, i64 %first, i64 %last, ptr %scratch) {{"]
     passed = []
-    for number, one in enumerate(signature.parameters):
-        kind = "ptr" if one.is_array else one.declared.split()[0]
-        lines.append(f"  %at{number} = getelementptr i64, ptr %arguments, i64 {slots.index(one)}")
+    for number, parameter in enumerate(signature.parameters):
+        kind = "ptr" if parameter.is_array else parameter.declared.split()[0]
+        lines.append(f"  %at{number} = getelementptr i64, ptr %arguments, i64 {slots.index(parameter)}")
         lines.append(f"  %given{number} = load {kind}, ptr %at{number}")
         passed.append(f"{kind} %given{number}")
     lines += [f"  call void @{signature.name}({', '.join(passed)})", "  ret void", "}"]
@@ -227,8 +227,8 @@ def record(
     if not all(math.prod(entry.blocks) for entry in launch.entries) or not any(map(Tensor.numel, outputs)):
         return [output.clone() for output in outputs]
     arrays = [
-        Array(one.name, tensor.dtype, tensor.shape, Memory.OUTPUT if one.use is Use.OUTPUT else Memory.INPUT)
-        for one, tensor in zip(launch.tensors, (*inputs, *outputs), strict=True)
+        Array(argument.name, tensor.dtype, tensor.shape, Memory.OUTPUT if argument.use is Use.OUTPUT else Memory.INPUT)
+        for argument, tensor in zip(launch.tensors, (*inputs, *outputs), strict=True)
     ]
     count = len(inputs)
     kernel = Custom.opaque(launch.name, arrays[:count], arrays[count:], launch.code.text, launch, range(len(outputs)))
@@ -247,25 +247,27 @@ def define(
     absence = compile_source(code, (), seconds is not None, target)
     if not (signatures := signatures_in(code.text, code.language)):
         raise no_kernel(code.language)
-    arrays = {one.name for signature in signatures for one in signature.parameters if one.is_array}
+    arrays = {parameter.name for signature in signatures for parameter in signature.parameters if parameter.is_array}
     if unknown := [name for name in outputs or () if name not in arrays]:
         raise ValueError(f"{unknown[0]} cannot be an output. The arrays are: {', '.join(sorted(arrays))}.")
-    return [RawKernel(code, one, _outputs(one, outputs), seconds, blocks, threads, absence) for one in signatures]
+    return [
+        RawKernel(code, signature, _outputs(signature, outputs), seconds, blocks, threads, absence)
+        for signature in signatures
+    ]
 
 
 def _outputs(signature: Signature, named: Sequence[str] | None) -> tuple[str, ...]:
-    if [one.name for one in signature.parameters[:3]] == [".arguments", ".first", ".last"]:
+    if [parameter.name for parameter in signature.parameters[:3]] == [".arguments", ".first", ".last"]:
         raise KernelFailure(
             f"{signature.name} takes its arguments as generated code does, so its source does not say what they are. "
             "Open the kernel with `%kernel --edit`, whose cell says what it is to be run against."
         )
-    arrays = [one for one in signature.parameters if one.is_array]
-    writable = [one.name for one in arrays if not one.is_read_only]
-    found = (
-        [name for name in writable if name in named]
-        if named
-        else writable[: 1 if len(writable) == len(arrays) else None]
-    )
+    arrays = [parameter for parameter in signature.parameters if parameter.is_array]
+    writable = [parameter.name for parameter in arrays if not parameter.is_read_only]
+    if named:
+        found = [name for name in writable if name in named]
+    else:  # a source that marks no array as read-only has its first as the output
+        found = writable[:1] if len(writable) == len(arrays) else writable
     if not found:
         raise KernelFailure(f"{signature.name} has no output. It needs an array that it may write to, as a parameter.")
     return tuple(found)
@@ -292,6 +294,7 @@ def raw_kernel(
     """
     code, seconds = code_of(source, language_named(lang), device), None if in_process else time_limit(timeout)
     kernels = define(code, [outputs] if isinstance(outputs, str) else outputs, seconds)
-    if len(chosen := [one for one in kernels if name in (None, one.__name__)]) != 1:
-        raise ValueError(f"choose a kernel with name=. The source has: {', '.join(one.__name__ for one in kernels)}.")
+    if len(chosen := [kernel for kernel in kernels if name in (None, kernel.__name__)]) != 1:
+        listed = ", ".join(kernel.__name__ for kernel in kernels)
+        raise ValueError(f"choose a kernel with name=. The source has: {listed}.")
     return chosen[0]

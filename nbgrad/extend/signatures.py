@@ -103,8 +103,9 @@ def _wgsl(code: str) -> list[Signature]:
             parameters.append(Parameter(name, f"{name}: {kind}", True, dtype, "write" not in access, binding))
             continue
         members = re.findall(r"(\w+)\s*:\s*([^,\s]+)", structs[kind]) if kind in structs else [(name, kind)]
-        parameters += [Parameter(one, f"{one}: {own}", False, _short_type(own), True, binding) for one, own in members]
-    parameters.sort(key=lambda one: one.binding)
+        for member, own in members:
+            parameters.append(Parameter(member, f"{member}: {own}", False, _short_type(own), True, binding))
+    parameters.sort(key=lambda parameter: parameter.binding)
     found = []
     for attributes, name in re.findall(r"((?:@\w+\s*(?:\([^()]*\)\s*)?)+)fn\s+(\w+)", code):
         size = re.search(r"@workgroup_size\s*\(([^()]*)\)", attributes)

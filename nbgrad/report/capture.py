@@ -10,7 +10,7 @@ from inspect import CO_OPTIMIZED
 from itertools import islice
 from types import FrameType
 
-from nbgrad.report.origins import Scope
+from nbgrad.report.origins import UserScope
 from nbgrad.report.record import Record
 from nbgrad.report.report import Report
 from nbgrad.runtime.observers import observing
@@ -36,7 +36,7 @@ def capture() -> AbstractContextManager[Report]:
 
 @contextmanager
 def _capturing(frame: FrameType) -> Iterator[Report]:
-    record = Record(Scope(frame.f_code.co_filename))
+    record = Record(UserScope(frame.f_code.co_filename))
     _note_frame(record.scope, frame)
     try:
         with observing(record.observe):
@@ -45,7 +45,7 @@ def _capturing(frame: FrameType) -> Iterator[Report]:
         _note_frame(record.scope, frame)
 
 
-def _note_frame(scope: Scope, frame: FrameType) -> None:
+def _note_frame(scope: UserScope, frame: FrameType) -> None:
     variables = frame.f_locals
     note_names(scope, {**frame.f_globals, **variables})
     # Before Python 3.13 a function's `f_locals` is a copy that stays with its frame. It would keep alive the tensors
@@ -54,7 +54,7 @@ def _note_frame(scope: Scope, frame: FrameType) -> None:
         variables.clear()
 
 
-def note_names(scope: Scope, namespace: Mapping[str, object]) -> None:
+def note_names(scope: UserScope, namespace: Mapping[str, object]) -> None:
     """Add the names that tensors have in a namespace. A value keeps the first name that it is found under."""
     for name, tensor in named_tensors(namespace):
         if tensor._value is not None:

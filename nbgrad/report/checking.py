@@ -58,9 +58,9 @@ def largest_difference(expected: Results | None, found: Results | None) -> float
     if expected is None or found is None or [x.shape for x in expected] != [x.shape for x in found]:
         return None
     largest = 0.0
-    for one, other in zip(expected, found, strict=True):
-        for start in range(0, one.size, _CHUNK):
-            left, right = (_widened(x.reshape(-1)[start : start + _CHUNK]) for x in (one, other))
+    for wanted, other in zip(expected, found, strict=True):
+        for start in range(0, wanted.size, _CHUNK):
+            left, right = (_widened(x.reshape(-1)[start : start + _CHUNK]) for x in (wanted, other))
             differs = (left != right) & ~(np.isnan(left) & np.isnan(right))
             gaps = np.abs(left[differs] - right[differs])
             largest = max(largest, np.inf if np.isnan(gaps).any() else float(gaps.max(initial=0)))

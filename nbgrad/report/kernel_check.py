@@ -212,9 +212,8 @@ def _samples(sampler: Sampler, call: Call, sizes: list[int]) -> Iterator[_Sample
             elements = (size - 1 - done * step % size - np.arange(min(batch, size - done)) * step) % size
             expected = sampler(node, elements)
             if any(opt.action == "skip" for opt in call.kernel.opts):  # a tile that is left out spreads no NaN
-                expected = Estimate(
-                    expected.value, np.where(expected.value != expected.value, math.inf, expected.slack)
-                )
+                is_nan = expected.value != expected.value
+                expected = Estimate(expected.value, np.where(is_nan, math.inf, expected.slack))
             yield _Sample(output, elements, expected)
             done, spent = done + len(elements), sampler.work - begun
             batch = min(8 * batch, CHUNK, max(budget - spent, 0) * done // spent)
@@ -241,9 +240,9 @@ def _worst(samples: list[_Sample], found: Sequence[Array]) -> tuple[bool, float,
 def _first_wrong(call: Call, inputs: dict[Node, Array], variables: dict[str, Number], samples: list[_Sample]) -> str:
     base = None if call.base is None else inputs[call.base]
     with unlogged():
-        for name, executable in levels_of(call.kernel):
+        for name, program in levels_of(call.kernel):
             try:
-                if _worst(samples, run_level(executable, list(inputs.values()), variables, base))[0]:
+                if _worst(samples, run_level(program, list(inputs.values()), variables, base))[0]:
                     return name
             except InvalidProgram:
                 return name

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -14,8 +13,8 @@ from nbgrad.compile.render.dialects import assembly_of
 from nbgrad.compile.schedule import Call
 from nbgrad.devices.simulator.device import SimulatorDevice
 from nbgrad.devices.simulator.traffic import Traffic
-from nbgrad.report.origins import Line
-from nbgrad.report.run import CannotRun, Launch, Run
+from nbgrad.report.origins import SourceLine
+from nbgrad.report.run import CannotRun, RecordedLaunch, Run
 from nbgrad.report.timing import Timing
 
 _assembly = lru_cache(maxsize=64)(assembly_of)
@@ -34,7 +33,7 @@ class KernelLaunch:
     ('CPU', 6, 16, {'a': 'x', 'out': 'total'})
     """
 
-    launch: Launch
+    launch: RecordedLaunch
     step: int  # its place in its schedule
 
     @property
@@ -73,7 +72,7 @@ class KernelLaunch:
     @property
     def assembly(self) -> str:
         kernel = self.call.kernel
-        return "" if kernel.binary.code else _assembly(self.source, kernel.target)  # only a child may compile that
+        return "" if kernel.binary.is_raw else _assembly(self.source, kernel.target)  # raw source compiles in a child
 
     @property
     def traffic(self) -> list[Traffic]:
@@ -109,7 +108,7 @@ class KernelLaunch:
         return [seconds.kernels[self.step] for seconds in measured]
 
     @property
-    def lines(self) -> tuple[Line, ...]:
+    def lines(self) -> tuple[SourceLine, ...]:
         """The user's lines that it carries out, each with its `filename`, `number` and `text`."""
         return self.run.origins.lines(self.call.positions)
 
@@ -126,9 +125,9 @@ class KernelLaunch:
         pairs = zip((*formula.inputs, *formula.outputs), self.call.arguments, strict=True)
         return {array.name: origins.name(node) or origins.mention(node) for array, node in pairs}
 
-    def trace(self) -> RewriteLog:
+    def rewrite_log(self) -> RewriteLog:
         """Compile it again, and record how."""
-        return self.run.trace_of(frozenset({self.step}))
+        return self.run.rewrite_log_of(frozenset({self.step}))
 
     def __repr__(self) -> str:
         return f"<kernel {self.name} on {self.device}>"
@@ -175,14 +174,3 @@ class Row:
 def _measurement(kernel: KernelLaunch) -> object:
     """What launches have in common if they share their samples."""
     return (kernel.run, kernel.step) if kernel.run.repeats else kernel
-
-
-def rows_of(kernels: Sequence[KernelLaunch]) -> list[Row]:
-    rows: dict[object, Row] = {}
-    known: dict[tuple[Run, int], Row] = {}
-    for number, kernel in enumerate(kernels):
-        if (row := known.get((kernel.run, kernel.step))) is None:
-            row = rows.setdefault((kernel.source, kernel.device, kernel.lines), Row(number, []))
-            known[kernel.run, kernel.step] = row
-        row.launches.append(kernel)
-    return list(rows.values())

@@ -19,7 +19,7 @@ _OPERATORS = {"truediv": "division", "add": "addition", "sub": "subtraction", "m
 _OPERATORS |= {"pow": "power", "getitem": "indexing", "setitem": "write", "init": "tensor", "backward": "gradient"}
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     """A line of the user's program."""
 
     filename: str
@@ -33,7 +33,7 @@ class Line(NamedTuple):
 
 
 @dataclass
-class Scope:
+class UserScope:
     """Where a report was made: the file or cell, and the user's name for each value, by its serial number."""
 
     filename: str = ""
@@ -41,7 +41,7 @@ class Scope:
     #: What IPython calls the cell that has this file name, such as ("Cell", "In[2]").
     cell_of: Callable[[str], tuple[str, str] | None] | None = None
 
-    def place(self, line: Line) -> str:
+    def place(self, line: SourceLine) -> str:
         """A line, as someone reading that file or cell would refer to it."""
         if line.filename == self.filename:
             return f"line {line.number}"
@@ -67,22 +67,23 @@ def operation_of(origin: Origin) -> str:
     return _OPERATORS.get(method, method.strip("_")) or "operation"
 
 
-class Origins:
+class Provenance:
     """What each part of one schedule came from."""
 
-    def __init__(self, schedule: Schedule, recorded: Sequence[Origin], scope: Scope) -> None:
+    def __init__(self, schedule: Schedule, recorded: Sequence[Origin], scope: UserScope) -> None:
         self.schedule, self.recorded, self.scope = schedule, recorded, scope
-        self._lines: dict[tuple[object, int], Line | None] = {}
+        self._lines: dict[object, SourceLine | None] = {}
 
-    def line_at(self, position: int) -> Line | None:
-        if position >= len(self.recorded):
-            return None
-        origin = self.recorded[position]
-        if (key := (id(origin.source), origin.offset)) not in self._lines:
-            self._lines[key] = Line(origin.filename, number, origin.text) if (number := origin.line) else None
+    def _origin_at(self, position: int) -> Origin:
+        return self.recorded[position] if position < len(self.recorded) else Origin()
+
+    def line_at(self, position: int) -> SourceLine | None:
+        origin = self._origin_at(position)
+        if (key := self.call_at(position)) not in self._lines:
+            self._lines[key] = SourceLine(origin.filename, number, origin.text) if (number := origin.line) else None
         return self._lines[key]
 
-    def lines(self, positions: Iterable[int]) -> tuple[Line, ...]:
+    def lines(self, positions: Iterable[int]) -> tuple[SourceLine, ...]:
         """The lines behind some positions, those of the report's own file or cell first."""
         lines = {position: line for position in positions if (line := self.line_at(position))}
         found = {line for position, line in lines.items() if position not in self._shared_movement} or {*lines.values()}
@@ -98,18 +99,15 @@ class Origins:
         return {at for positions in asked.values() if len(set(map(self.line_at, positions))) > 1 for at in positions}
 
     def name_at(self, position: int) -> str | None:
-        return self.scope.names.get(self.recorded[position].serial) if position < len(self.recorded) else None
+        return self.scope.names.get(self._origin_at(position).serial)
 
     def call_at(self, position: int) -> object:
         """What the positions that one call in the user's code recorded have in common."""
-        return (
-            (id(self.recorded[position].source), self.recorded[position].offset)
-            if position < len(self.recorded)
-            else None
-        )
+        origin = self._origin_at(position)
+        return id(origin.source), origin.offset
 
     def operation_at(self, position: int) -> str:
-        return operation_of(self.recorded[position]) if position < len(self.recorded) else "operation"
+        return operation_of(self._origin_at(position))
 
     @cached_property
     def _reshapes(self) -> dict[Node, list[int]]:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from nbgrad.compile.opts.axes import IllegalOpt
-from nbgrad.report.kernels import KernelLaunch, Row, rows_of
-from nbgrad.report.origins import Scope
-from nbgrad.report.run import CannotRun, Launch, Run, Seconds, Setup
+from nbgrad.report.kernels import KernelLaunch, Row
+from nbgrad.report.origins import UserScope
+from nbgrad.report.run import CannotRun, RecordedLaunch, Run, Seconds, Setup
 from nbgrad.report.timing import Timing
 from nbgrad.runtime.observers import Launched
 
@@ -22,9 +22,9 @@ _ENOUGH_ROUNDS, _ENOUGH_SECONDS = 5, 0.04
 class Record:
     """What lies behind a `Report`. Launches of one executable from one place share a `Run`."""
 
-    def __init__(self, scope: Scope | None = None) -> None:
-        self.scope = scope or Scope()
-        self.launches: list[Launch] = []
+    def __init__(self, scope: UserScope | None = None) -> None:
+        self.scope = scope or UserScope()
+        self.launches: list[RecordedLaunch] = []
         self.kernels: list[KernelLaunch] = []
         self._runs: dict[Hashable, Run] = {}
         self._began = time.perf_counter()
@@ -43,9 +43,9 @@ class Record:
             run = self._runs[key] = Run(launched._replace(origins=lambda: origins), self.scope)
         run.inputs, run.scalars = tuple(launched.inputs), tuple(launched.scalars)
         seconds = Seconds.of(launched.plan, launched.seconds) if executable.device.is_timed else None
-        self._add(Launch(run, run.scalars, finished, seconds))
+        self._add(RecordedLaunch(run, run.scalars, finished, seconds))
 
-    def _add(self, launch: Launch) -> None:
+    def _add(self, launch: RecordedLaunch) -> None:
         self.launches.append(launch)
         self.kernels += [KernelLaunch(launch, step) for step in range(len(launch.run.schedule.calls))]
 
@@ -57,7 +57,15 @@ class Record:
             run.inputs = None
 
     def rows(self) -> list[Row]:
-        return rows_of(self.kernels)
+        """The kernel launches, grouped by their source, their device and the user's lines."""
+        rows: dict[object, Row] = {}
+        known: dict[tuple[Run, int], Row] = {}  # a shortcut, since finding a kernel's lines is slow
+        for number, kernel in enumerate(self.kernels):
+            if (row := known.get((kernel.run, kernel.step))) is None:
+                row = rows.setdefault((kernel.source, kernel.device, kernel.lines), Row(number, []))
+                known[kernel.run, kernel.step] = row
+            row.launches.append(kernel)
+        return list(rows.values())
 
     def timing(self) -> Timing | None:
         """Of all the kernels together, or None if some were not run."""
@@ -66,8 +74,8 @@ class Record:
         if not self.launches or None in others:
             return None
         once = sum(sum(seconds.kernels) for seconds in others if seconds)
-        rounds = zip(*([n * sum(one.kernels) for one in run.repeats] for run, n in repeated.items()), strict=False)
-        return Timing.of([once + sum(parts) for parts in rounds] or [once])
+        totals = [[count * sum(seconds.kernels) for seconds in run.repeats] for run, count in repeated.items()]
+        return Timing.of([once + sum(parts) for parts in zip(*totals, strict=False)] or [once])
 
     def under(self, change: Callable[[Run], Setup]) -> Record:
         """A new report of the same work, in which each run has the setup that `change` gives it. Nothing is run."""
@@ -77,7 +85,7 @@ class Record:
         for launch in self.launches:
             run = runs[launch.run]
             is_same = run.setup == launch.run.setup
-            other._add(launch._replace(run=run) if is_same else Launch(run, run.scalars, launch.finished, None))
+            other._add(launch._replace(run=run) if is_same else RecordedLaunch(run, run.scalars, launch.finished, None))
         return other
 
     def row(self, number: int | None) -> Row:

@@ -36,7 +36,7 @@ class Report:
     @property
     def rewrites(self) -> list[Step]:
         """Every step from graph to source, from a second compilation that is made on demand."""
-        return [step for run in self._record.runs for step in run.trace.steps]
+        return [step for run in self._record.runs for step in run.rewrite_log.steps]
 
     def repeat(self, times: int | None = None) -> None:
         """Time the work again, on scratch outputs, so that each kernel's `seconds` is a median.
@@ -91,7 +91,7 @@ def compare(*reports: Report, **named: Report) -> Comparison:
     from nbgrad.report.views.comparison import Comparison
 
     given = {f"report {number}": report for number, report in enumerate(reports, 1)} | named
-    if strays := [one for one in given.values() if not isinstance(one, Report)]:
+    if strays := [report for report in given.values() if not isinstance(report, Report)]:
         raise TypeError(f"compare takes the reports that capture() makes, not a {type(strays[0]).__name__}")
     if len(given) < 2:
         raise ValueError("compare takes two reports or more")

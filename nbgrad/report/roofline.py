@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,33 +23,22 @@ _ROUNDS = 2048
 _STREAMED_BYTES = 128 << 20
 
 
-@dataclass(frozen=True)
-class Limits:
-    """Each is measured when first asked for. Other work can only lower a figure, so the best yet is kept on disk."""
-
-    device: Device
-    threads: int
-
-    @cached_property
-    def flops(self) -> float:
-        """A second, in float32 FMAs counted as two."""
-        return self._best(peak_flops)
-
-    @cached_property
-    def bandwidth(self) -> float:
-        """Bytes read from main memory a second. Data that a cache holds can move faster."""
-        return self._best(peak_bandwidth)
-
-    def _best(self, measure: Callable[[Device, int], float]) -> float:
-        key = disk.key_of(measure.__name__, self.device.name, repr(self.device.target), str(self.threads))
-        best = max(measure(self.device, self.threads), float(disk.load(key) or 0))
-        disk.store(key, str(best).encode())
-        return best
+class Limits(NamedTuple):
+    flops: float  # in a second, with a float32 FMA counted as two
+    bandwidth: float  # bytes read from main memory in a second. Data that a cache holds can move faster
 
 
 @cache
 def measured_limits(device: Device, threads: int) -> Limits:
-    return Limits(device, threads)
+    return Limits(_best_yet(peak_flops, device, threads), _best_yet(peak_bandwidth, device, threads))
+
+
+def _best_yet(measure: Callable[[Device, int], float], device: Device, threads: int) -> float:
+    """Other work on the machine can only lower a measurement, so the highest so far is kept on disk."""
+    key = disk.key_of(measure.__name__, device.name, repr(device.target), str(threads))
+    best = max(measure(device, threads), float(disk.load(key) or 0))
+    disk.store(key, str(best).encode())
+    return best
 
 
 def peak_flops(device: Device, threads: int, repeats: int = 5) -> float:
@@ -86,6 +75,6 @@ def _fastest(executable: Executable, counts: tuple[int, ...], repeats: int) -> f
     inputs = [executable.device.allocate(4 * count) for count in counts]
     for buffer, count in zip(inputs, counts, strict=True):
         buffer.write(np.broadcast_to(np.float32(1), (count,)))
-    plan = executable.plan(frozenset(), frozenset())
+    plan = executable.plan()
     runs = [plan.prepare(inputs, ()).job.run_timed() for _ in range(repeats)]
     return min(sum(seconds) for seconds in runs if not isinstance(seconds, Fault))

@@ -27,7 +27,7 @@ from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.device import Device, Dispatch, Fault, copy_to
 from nbgrad.devices.sharding.link import Span
 from nbgrad.devices.sharding.shards import Shards
-from nbgrad.report.origins import Origins, Scope
+from nbgrad.report.origins import Provenance, UserScope
 from nbgrad.runtime.executable import Executable, Plan
 from nbgrad.runtime.guest import GuestExecutable
 from nbgrad.runtime.observers import Launched, Timeline
@@ -35,7 +35,7 @@ from nbgrad.runtime.pins import pins
 
 
 class CannotRun(RuntimeError):
-    """A captured executable cannot be launched again."""
+    """A recorded executable cannot be launched again."""
 
 
 class Setup(NamedTuple):
@@ -85,9 +85,9 @@ class Seconds(NamedTuple):
 
     @staticmethod
     def of(plan: Plan, seconds: Sequence[float]) -> Seconds:
-        timed = [(isinstance(one, Dispatch), took) for one, took in zip(plan.script.commands, seconds, strict=True)]
-        copies = sum(took for is_kernel, took in timed if not is_kernel)
-        found = Seconds(tuple(took for is_kernel, took in timed if is_kernel), copies)
+        timed = list(zip(plan.script.commands, seconds, strict=True))
+        copies = sum(took for command, took in timed if not isinstance(command, Dispatch))
+        found = Seconds(tuple(took for command, took in timed if isinstance(command, Dispatch)), copies)
         if not isinstance(seconds, Timeline):
             return found
         own = (span.seconds for span in seconds.spans if span.kind == "exchange" and span.lane == seconds.own)
@@ -95,16 +95,17 @@ class Seconds(NamedTuple):
 
 
 class Run:
-    def __init__(self, launched: Launched, scope: Scope) -> None:
+    def __init__(self, launched: Launched, scope: UserScope) -> None:
         plan, executable = launched.plan, launched.plan.executable
         self.setup = Setup(executable.device, executable.device.target, executable.options, executable.threads)
         self.executable: Executable | None = executable
         #: If several devices ran it, `setup` has the first local one, and the schedule and the memory are each one's.
         self.group, self._first_executable = executable.group, executable
         self.schedule = executable.schedule
-        self.origins = Origins(executable.schedule, launched.origins(), scope)
+        self.origins = Provenance(executable.schedule, launched.origins(), scope)
         self.kept, self.donated = plan.positions, plan.donated
-        self.input_bytes = [(one.parts[0] if isinstance(one, Shards) else one).nbytes for one in launched.inputs]
+        local = (buffer.parts[0] if isinstance(buffer, Shards) else buffer for buffer in launched.inputs)
+        self.input_bytes = [buffer.nbytes for buffer in local]
         #: Those of the latest launch. The inputs are None once the report has let go of them.
         self.inputs: Sequence[Buffer] | None = launched.inputs
         self.scalars = launched.scalars
@@ -124,7 +125,6 @@ class Run:
         if self.group and setup.device is not self.setup.device:
             raise CannotRun(f"work on {self.group.name} cannot move to {setup.device.name}. Shard its tensors there.")
         start, graph = time.perf_counter(), self.schedule.graph
-        vars(other).pop("trace", None)
         other.setup, other._scratch_plan = setup, None
         if setup.device is not self.setup.device and self.inputs is not None:
             other.inputs = [copy_to(setup.device, buffer) for buffer in self.inputs]
@@ -138,8 +138,9 @@ class Run:
             other.schedule = other.executable.schedule
         else:
             other.executable, other.schedule = None, compile_graph(graph, setup.target, setup.options)
-        vars(other).pop("memory", None)
-        other.origins = Origins(other.schedule, self.origins.recorded, self.origins.scope)
+        for cached in ("memory", "rewrite_log"):
+            vars(other).pop(cached, None)
+        other.origins = Provenance(other.schedule, self.origins.recorded, self.origins.scope)
         other.compile_seconds = time.perf_counter() - start
         return other
 
@@ -193,21 +194,21 @@ class Run:
         return measuring(name_values(self.schedule.graph.variables, scalars))(sizes)
 
     @cached_property
-    def trace(self) -> RewriteLog:
+    def rewrite_log(self) -> RewriteLog:
         """The steps of a second compilation, so that they are there even if the first came from a cache.
 
         Like the first, it makes each kernel once, however many layers use it.
         """
         first = {call.kernel.source: step for step, call in reversed(list(enumerate(self.schedule.calls)))}
-        return self.trace_of(frozenset(first.values()))
+        return self.rewrite_log_of(frozenset(first.values()))
 
-    def trace_of(self, steps: frozenset[int]) -> RewriteLog:
-        with logging_rewrites(only=steps) as trace:
+    def rewrite_log_of(self, steps: frozenset[int]) -> RewriteLog:
+        with logging_rewrites(only=steps) as log:
             compile_graph(self.schedule.graph, self.setup.target, self._exact_options)
-        return trace
+        return log
 
 
-class Launch(NamedTuple):
+class RecordedLaunch(NamedTuple):
     """One launch of a run. It has no `seconds` if it stands for a launch that was made under another setup."""
 
     run: Run

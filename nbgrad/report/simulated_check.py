@@ -46,9 +46,8 @@ def simulate(custom: Custom, operands: Sequence[NDArray[Any]], like: Target) -> 
     buffers = {array: device.allocate(array.nbytes) for array in arrays}
     for array, values in zip((*custom.inputs, *custom.prefilled), operands, strict=True):
         buffers[array].write(values)
-    script = Script(
-        (Dispatch(build_kernel(kernel, device), tuple(map(Place, range(len(arrays)))), ()),), len(arrays), (), None
-    )
+    dispatch = Dispatch(build_kernel(kernel, device), tuple(map(Place, range(len(arrays)))), ())
+    script = Script((dispatch,), len(arrays), (), None)
     if device.load(script, 1).job(list(buffers.values()), ()).run() is not None:
         return None
     return [buffers[array].read(array.dtype.numpy, (capacity(array.shape),)) for array in custom.outputs]

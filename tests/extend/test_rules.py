@@ -13,7 +13,7 @@ from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.rules.algebra import algebra
 from nbgrad.compile.rules.user import BadRule
 from nbgrad.compile.target import TARGETS, Options
-from nbgrad.exercises.counterexamples import Fault
+from nbgrad.exercises.counterexamples import FaultKind
 from nbgrad.report.report import record_of
 from nbgrad.report.views.rewrites import rewrites_of, step_view
 from nbgrad.report.views.text import as_text
@@ -266,12 +266,12 @@ def negate_after(node):
 @pytest.mark.parametrize(
     ("op", "function", "dtype", "fault", "expected", "found"),
     [
-        (Op.MUL, times_zero, "float32", Fault.SPECIAL, lambda x: x * 0, lambda x: 0),
-        (Op.MUL, times_zero, "float16", Fault.ZERO, lambda x: x * 0, lambda x: 0),
-        (Op.SQRT, root_of_square, "float32", Fault.VALUE, lambda x: np.sqrt(x * x), lambda x: x),
-        (Op.EXP, exp_of_log, "float64", Fault.DOMAIN, lambda x: np.exp(np.log(x)), lambda x: x),
-        (Op.FLOOR_DIV, undo_doubling, "int32", Fault.RANGE, lambda x: x * np.int32(2) // 2, lambda x: x),
-        (Op.DIV, rough_reciprocal, "float64", Fault.VALUE, lambda x: x / 37, lambda x: x * 0.027),
+        (Op.MUL, times_zero, "float32", FaultKind.SPECIAL, lambda x: x * 0, lambda x: 0),
+        (Op.MUL, times_zero, "float16", FaultKind.ZERO, lambda x: x * 0, lambda x: 0),
+        (Op.SQRT, root_of_square, "float32", FaultKind.VALUE, lambda x: np.sqrt(x * x), lambda x: x),
+        (Op.EXP, exp_of_log, "float64", FaultKind.DOMAIN, lambda x: np.exp(np.log(x)), lambda x: x),
+        (Op.FLOOR_DIV, undo_doubling, "int32", FaultKind.RANGE, lambda x: x * np.int32(2) // 2, lambda x: x),
+        (Op.DIV, rough_reciprocal, "float64", FaultKind.VALUE, lambda x: x / 37, lambda x: x * 0.027),
     ],
 )
 def test_a_wrong_rule_is_caught_with_a_counterexample_that_numpy_confirms(op, function, dtype, fault, expected, found):
@@ -294,7 +294,7 @@ def test_a_comparison_is_wrong_only_for_nan():
 
 def test_rounding_is_reported_unless_it_is_allowed():
     made = rule(Op.ADD)(regroup)
-    assert Fault.ROUNDING in {one.fault for one in made.check(dtypes=["float32"], show=False).counterexamples}
+    assert FaultKind.ROUNDING in {one.fault for one in made.check(dtypes=["float32"], show=False).counterexamples}
     assert made.check(dtypes=["float32"], tolerance=1e-5, special=False, show=False)
 
 
@@ -303,7 +303,7 @@ def test_a_rule_on_reductions_is_tried_on_whole_tensors(capsys):
     assert made.check(lambda x: (-x).sum(1), dtypes=["int64"])
     assert "holds" in capsys.readouterr().out
     (example,) = made.check(dtypes=["int32"], show=False).counterexamples
-    assert example.fault is Fault.VALUE and not example.before.startswith("sum")
+    assert example.fault is FaultKind.VALUE and not example.before.startswith("sum")
 
 
 def test_a_rule_that_never_fired_has_not_passed():

@@ -19,8 +19,9 @@ from matplotlib.path import Path
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from nbgrad.devices.buffer import show_bytes
-from nbgrad.report.lifetimes import Kind, Lifetime
-from nbgrad.report.views.document import Picture, Tone, shortened
+from nbgrad.report.lifetimes import BufferKind, Lifetime
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Tone, shortened
 
 WIDE, HALF = 840, 410  # pixels
 _INK = Tone.GREY.solid
@@ -32,11 +33,16 @@ _STYLE: dict[str, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "nbgrad",  # or ids would differ from run to run
 }
-_KINDS = {Kind.INPUT: Tone.GREY, Kind.RESULT: Tone.GREEN, Kind.TEMPORARY: Tone.BLUE, Kind.SCRATCH: Tone.PURPLE}
+_KINDS = {
+    BufferKind.INPUT: Tone.GREY,
+    BufferKind.RESULT: Tone.GREEN,
+    BufferKind.TEMPORARY: Tone.BLUE,
+    BufferKind.SCRATCH: Tone.PURPLE,
+}
 _lock = threading.Lock()  # styles are global, and a search draws from its own thread
 
 
-class Stretch(NamedTuple):
+class Interval(NamedTuple):
     """Something that took a while."""
 
     start: float
@@ -47,7 +53,7 @@ class Stretch(NamedTuple):
 
 class _Chart:
     axes: Axes
-    picture: Picture
+    picture: doc.Picture
 
 
 @contextmanager
@@ -58,20 +64,19 @@ def _chart(description: str, width: int, height: int, left: int = 60) -> Iterato
         figure, chart, svg = Figure(figsize=(width / 96, height / 96)), _Chart(), io.StringIO()
         chart.axes = figure.add_axes((left / width, 38 / height, 1 - (left + 18) / width, 1 - 60 / height))
         yield chart
-        figure.savefig(
-            svg, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        )
+        no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        figure.savefig(svg, format="svg", transparent=True, metadata=no_metadata)
     text = svg.getvalue()
     text = re.sub(r"'DejaVu Sans'[^;\"]*", "Helvetica,Arial,sans-serif", text[text.index("<svg") :])
     text = re.sub(r"<text.*?</text>|(\d\.\d\d)\d+|\s*\n\s*", lambda x: x[1] or x[0].strip() or " ", text)
-    chart.picture = Picture(text, description, width)
+    chart.picture = doc.Picture(text, description, width)
 
 
 def _boxes(axes: Axes, boxes: Iterable[tuple[float, float, float, float]], tone: Tone, **style: Any) -> None:
     """Rectangles, each as its corner, width and height, in one path so that a thousand of them stay small."""
     corners = [[(x, y), (x + w, y), (x + w, y + h), (x, y + h), (x, y)] for x, y, w, h in boxes]
     if corners:
-        path = Path.make_compound_path(*(Path(one, closed=True) for one in corners))
+        path = Path.make_compound_path(*(Path(box, closed=True) for box in corners))
         axes.add_artist(PathPatch(path, facecolor=(tone.solid, 0.2), edgecolor=tone.solid, linewidth=0.6, **style))
 
 
@@ -98,25 +103,30 @@ def _byte_axis(axes: Axes, most: float) -> None:
     axes.yaxis.set_major_formatter(_ticks(show_bytes))
 
 
+def _limit_line(axes: Axes, height: float, label: str, left: float) -> None:
+    axes.axhline(height, color=Tone.RED.solid, linewidth=0.8, linestyle="--")
+    axes.annotate(label, (left, height), (4, 4), textcoords="offset points", c=Tone.RED.solid)
+
+
 def _write_inside(axes: Axes, x: float, y: float, label: str, pixels: float) -> None:
     if (room := int(pixels / 6.5)) >= min(len(label), 5):
         axes.text(x, y, shortened(label, max(room, 1)), ha="center", va="center")
 
 
-def lifetime_chart(lifetimes: Sequence[Lifetime], peak: int, numbers: Sequence[int], most: int) -> Picture:
+def lifetime_chart(lifetimes: Sequence[Lifetime], peak: int, numbers: Sequence[int], most: int) -> doc.Picture:
     """The `most` largest buffers, each at its address and across the kernels that it lasts for."""
-    shown = sorted(lifetimes, key=lambda one: -one.nbytes * (one.last - one.first + 1))[:most]
+    shown = sorted(lifetimes, key=lambda buffer: -buffer.nbytes * (buffer.last - buffer.first + 1))[:most]
     with _chart("Each buffer's place and lifetime", WIDE, 280) as chart:
         axes, steps = chart.axes, len(numbers)
         for kind, tone in _KINDS.items():
-            mine = [one for one in shown if one.kind is kind]
+            mine = [buffer for buffer in shown if buffer.kind is kind]
             _boxes(axes, ((x.first - 0.46, x.offset, x.last - x.first + 0.92, x.nbytes) for x in mine), tone)
-        for one in shown:
-            if one.nbytes > peak / 18:
-                middle, pixels = (one.first + one.last) / 2, (one.last - one.first + 0.8) / steps * (WIDE - 80)
-                _write_inside(axes, middle, one.offset + one.nbytes / 2, one.label, pixels)
-        axes.axhline(peak, color=Tone.RED.solid, linewidth=0.8, linestyle="--")
-        axes.annotate(f"peak: {show_bytes(peak)}", (-0.5, peak), (4, 4), textcoords="offset points", c=Tone.RED.solid)
+        for buffer in shown:
+            if buffer.nbytes > peak / 18:
+                middle = (buffer.first + buffer.last) / 2
+                pixels = (buffer.last - buffer.first + 0.8) / steps * (WIDE - 80)
+                _write_inside(axes, middle, buffer.offset + buffer.nbytes / 2, buffer.label, pixels)
+        _limit_line(axes, peak, f"peak: {show_bytes(peak)}", left=-0.5)
         axes.set(xlim=(-0.5, steps - 0.5), xlabel="kernel")
         ticks = range(0, steps, -(-steps // 24))
         axes.set_xticks(ticks, [str(numbers[step]) for step in ticks])
@@ -125,18 +135,18 @@ def lifetime_chart(lifetimes: Sequence[Lifetime], peak: int, numbers: Sequence[i
     return chart.picture
 
 
-def timeline(lanes: Mapping[str, Sequence[Stretch]], legend: Mapping[str, Tone], most: int) -> Picture:
+def timeline(lanes: Mapping[str, Sequence[Interval]], legend: Mapping[str, Tone], most: int) -> doc.Picture:
     """A lane for each worker, with at most so many of its longest stretches."""
-    end = max((one.start + one.seconds for lane in lanes.values() for one in lane), default=0) or 1e-9
+    end = max((interval.start + interval.seconds for lane in lanes.values() for interval in lane), default=0) or 1e-9
     height_of_lane, left = 30 if len(lanes) <= 12 else 14, max(60, 12 + 7 * max(map(len, lanes), default=0))
     with _chart("What ran when", WIDE, 62 + height_of_lane * len(lanes), left) as chart:
         axes = chart.axes
         for height, lane in enumerate(lanes.values()):
-            shown = sorted(lane, key=lambda one: -one.seconds)[:most]
-            for tone in dict.fromkeys(one.tone for one in shown):
+            shown = sorted(lane, key=lambda interval: -interval.seconds)[:most]
+            for tone in dict.fromkeys(interval.tone for interval in shown):
                 _boxes(axes, ((x.start, height - 0.38, x.seconds, 0.76) for x in shown if x.tone is tone), tone)
-            for one in shown[:20]:
-                _write_inside(axes, one.start + one.seconds / 2, height, one.label, one.seconds / end * (WIDE - 90))
+            for start, seconds, _, label in shown[:20]:
+                _write_inside(axes, start + seconds / 2, height, label, seconds / end * (WIDE - 90))
         axes.set_yticks(range(len(lanes)), list(lanes))
         axes.set_ylim(len(lanes) - 0.45, -0.5)
         axes.tick_params(left=False)
@@ -156,7 +166,7 @@ class Point(NamedTuple):
     tone: Tone
 
 
-def roofline(points: Sequence[Point], most_flops: float, most_bytes: float) -> Picture:
+def roofline(points: Sequence[Point], most_flops: float, most_bytes: float) -> doc.Picture:
     ridge = most_flops / most_bytes
     low = min([ridge / 20, *(point.intensity / 2 for point in points)])
     high = max([ridge * 8, *(point.intensity * 3 for point in points)])
@@ -184,7 +194,7 @@ def roofline(points: Sequence[Point], most_flops: float, most_bytes: float) -> P
     return chart.picture
 
 
-def memory_chart(seconds: Sequence[float], nbytes: Sequence[int]) -> Picture:
+def memory_chart(seconds: Sequence[float], nbytes: Sequence[int]) -> doc.Picture:
     """The bytes in use while each of a row of kernels runs."""
     edges = list(accumulate(seconds, initial=0.0))
     with _chart("Memory in use, over one run", HALF, 260) as chart:
@@ -195,17 +205,15 @@ def memory_chart(seconds: Sequence[float], nbytes: Sequence[int]) -> Picture:
     return chart.picture
 
 
-def attempts_chart(rates: Sequence[float], limit: float, unit: str, current: int) -> Picture:
+def attempts_chart(rates: Sequence[float], limit: float, unit: str, current: int) -> doc.Picture:
     """The speed of each attempt, the best so far, and the limit."""
     with _chart("The speed of each attempt, against the limit", HALF, 210, left=52) as chart:
         axes, numbers = chart.axes, range(1, len(rates) + 1)
-        axes.axhline(limit, color=Tone.RED.solid, linewidth=0.8, linestyle="--")
-        axes.annotate("measured limit", (0.5, limit), (4, 4), textcoords="offset points", c=Tone.RED.solid)
+        _limit_line(axes, limit, "measured limit", left=0.5)
         axes.step(numbers, list(accumulate(rates, max)), where="post", color=Tone.GREEN.solid, linewidth=1)
         axes.plot(numbers, rates, "o", color=Tone.BLUE.solid, markersize=4, alpha=0.7, markeredgewidth=0, clip_on=False)
         axes.plot(current + 1, rates[current], "o", color=Tone.ORANGE.solid, markersize=7, clip_on=False)
-        axes.set(
-            xlim=(0.5, max(len(rates), 8) + 0.5), ylim=(0, max(limit, *rates) * 1.08), xlabel="attempt", ylabel=unit
-        )
+        axes.set(xlim=(0.5, max(len(rates), 8) + 0.5), xlabel="attempt")
+        axes.set(ylim=(0, max(limit, *rates) * 1.08), ylabel=unit)
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
     return chart.picture

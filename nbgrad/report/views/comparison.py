@@ -7,26 +7,12 @@ from collections.abc import Mapping
 from nbgrad.report.checking import largest_difference, results_of
 from nbgrad.report.kernels import KernelLaunch
 from nbgrad.report.record import Record
-from nbgrad.report.views.document import (
-    Bar,
-    Block,
-    Columns,
-    Details,
-    Document,
-    Facts,
-    Paragraph,
-    Span,
-    Table,
-    Text,
-    Tone,
-    quiet,
-    strong,
-)
-from nbgrad.report.views.figures import Speed, show_ratio, timing_text
-from nbgrad.report.views.html import as_page
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Text, Tone, note, quiet, strong
+from nbgrad.report.views.figures import overall_speed, show_ratio, timing_text
+from nbgrad.report.views.html import as_page, mime_bundle
 from nbgrad.report.views.kernels import LEVELS, level_of, opt_chips
 from nbgrad.report.views.listings import difference, listing
-from nbgrad.report.views.pages import bundle
 from nbgrad.report.views.text import as_text
 
 
@@ -53,48 +39,44 @@ class Comparison:
         errors = [largest_difference(expected, results_of(record, share_inputs)) for record in others]
         self.errors = dict(zip(records, [None if expected is None else 0.0, *errors], strict=True))
 
-    def view(self, detail: float = 1.0, show: tuple[str, ...] | None = None) -> Document:
+    def view(self, detail: float = 1.0, show: tuple[str, ...] | None = None) -> doc.Document:
         first, *others = self._records
         titles = ["", "kernels", *(["time", "", f"against {first}", "speed"] * self._timings), "largest difference"]
-        table = Table(titles, "<>" + "><<>" * self._timings + ">", [self._row(name) for name in self._records])
+        table = doc.Table(titles, "<>" + "><<>" * self._timings + ">", [self._row(name) for name in self._records])
         lines = round(240 * detail / max(len(others), 1))
-        return [table, *(self._differences(first, name, lines, show, name == others[0]) for name in others)]
+        return [table, *(self._differences(name, lines, show) for name in others)]
 
     def _row(self, name: str) -> list[Text]:
         record, first = self._records[name], next(iter(self._records))
         absence = "not timed" if all(run.has_values for run in record.runs) else "not run"
         measured: list[Text] = [[quiet(absence)], [], [], []] if self._timings else []
         if self._timings and (timing := record.timing()):
-            rows, baseline = record.rows(), self.seconds[first]
-            speed = Speed.of(
-                sum(x.flops for x in rows), sum(x.bytes for x in rows), timing.median, record.runs[0].setup
-            )
+            speed, baseline = overall_speed(record, timing), self.seconds[first]
             known = [seconds for seconds in self.seconds.values() if seconds]
-            bar = Bar(max(timing.median / max(known), 0.02), Tone.GREEN if timing.median == min(known) else Tone.BLUE)
-            ratio = [Span(*show_ratio(baseline, timing.median))] if baseline and name != first else []
-            measured = [timing_text(timing), [bar], ratio, [speed.rate.value, quiet(f" {speed.rate.label}")]]
+            tone = Tone.GREEN if timing.median == min(known) else Tone.BLUE
+            bar = doc.Bar(max(timing.median / max(known), 0.02), tone)
+            ratio = [doc.Span(*show_ratio(baseline, timing.median))] if baseline and name != first else []
+            measured = [timing_text(timing), [bar], ratio, speed.rate_text]
         error = self.errors[name]
         apart = [] if name == first else [quiet("cannot compare") if error is None else f"{error:.2g}"]
         return [[strong(name)], [f"{len(record.kernels):,}"], *measured, apart]
 
-    def _differences(self, first: str, name: str, lines: int, show: tuple[str, ...] | None, is_open: bool) -> Details:
-        old, new = (_heaviest(self._records[one]) for one in (first, name))
-        title: Text = [strong(name), quiet(f" against {first}")]
+    def _differences(self, name: str, lines: int, show: tuple[str, ...] | None) -> doc.Details:
+        """How one report's code differs from the first's. Only the second report's is open from the start."""
+        first, second, *_ = self._records
+        is_open = name == second
+        old, new = (_heaviest(self._records[key]) for key in (first, name))
+        title = [strong(name), quiet(f" against {first}")]
         if old is None or new is None:
-            return Details(title, [Paragraph([quiet("One of them ran no kernel.")])])
-        formulas = [[row.kernel.formula for row in self._records[one].rows()] for one in (first, name)]
+            return doc.Details(title, [note("One of them ran no kernel.")])
+        formulas = [[row.kernel.formula for row in self._records[key].rows()] for key in (first, name)]
         if len(formulas[0]) != len(formulas[1]):  # then no kernel of one need have its like in the other
             before, after = ("\n\n".join(each) for each in formulas)
-            return Details(
-                [*title, quiet(", in their formulas")], [difference(before, after, "python", lines)], is_open
-            )
-        blocks: list[Block] = [
-            Facts([(first, opt_chips(old.call.kernel.opts)), (name, opt_chips(new.call.kernel.opts))])
-        ]
-        blocks += code_differences(old, new, lines, show)
-        return Details(
-            [*title, quiet(f", in the kernel with the most work ({new.name})")], blocks, is_open or bool(show)
-        )
+            title.append(quiet(", in their formulas"))
+            return doc.Details(title, [difference(before, after, "python", lines)], is_open)
+        title.append(quiet(f", in the kernel with the most work ({new.name})"))
+        opts = doc.Facts([(first, opt_chips(old)), (name, opt_chips(new))])
+        return doc.Details(title, [opts, *code_differences(old, new, lines, show)], is_open or bool(show))
 
     def __str__(self) -> str:
         return as_text(self.view())
@@ -103,7 +85,7 @@ class Comparison:
         return f"<comparison of {', '.join(self.reports)}>"
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        return bundle(self.view)
+        return mime_bundle(self.view)
 
     def to_html(self) -> str:
         """One page, which needs no other file and no network."""
@@ -117,16 +99,16 @@ def _heaviest(record: Record) -> KernelLaunch | None:
 
 def code_differences(
     old: KernelLaunch, new: KernelLaunch, lines: int, show: tuple[str, ...] | None = None
-) -> list[Block]:
+) -> list[doc.Block]:
     """How one kernel differs from another, at each level where it does. The first such level is unfolded."""
-    blocks: list[Block] = []
-    for level in [one for one in show or () if one in LEVELS] or LEVELS[:3]:
+    blocks: list[doc.Block] = []
+    for level in [level for level in show or () if level in LEVELS] or LEVELS[:3]:
         before, after = level_of(old, level), level_of(new, level)
         if before.text == after.text:
             continue
         counts = quiet(f"  {len(before.text.splitlines()):,} → {len(after.text.splitlines()):,} lines")
-        changes: Block = difference(before.text, after.text, after.language, lines)
+        changes: doc.Block = difference(before.text, after.text, after.language, lines)
         if before.language != after.language:  # no line would be in both
-            changes = Columns([[listing(one.text, one.language, lines // 2)] for one in (before, after)])
-        blocks.append(Details([strong(after.title), counts], [changes], bool(show) or not blocks))
-    return blocks or [Paragraph([quiet("The code is the same.")])]
+            changes = doc.Columns([[listing(side.text, side.language, lines // 2)] for side in (before, after)])
+        blocks.append(doc.Details([strong(after.title), counts], [changes], bool(show) or not blocks))
+    return blocks or [note("The code is the same.")]

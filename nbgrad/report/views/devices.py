@@ -7,18 +7,19 @@ from nbgrad.devices.device import Unavailable
 from nbgrad.devices.registry import survey
 from nbgrad.report.roofline import measured_limits
 from nbgrad.report.timing import show_figure
-from nbgrad.report.views.document import Document, Paragraph, Table, Text, Tone, code, quiet, strong
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Text, Tone, code, quiet, strong
 from nbgrad.report.views.listings import Dialect
 from nbgrad.runtime import settings
 
 
-def devices_view() -> Document:
+def devices_view() -> doc.Document:
     chosen = settings.current()
     devices: list[list[Text]] = []
-    missing: list[Paragraph] = []
+    missing: list[doc.Paragraph] = []
     for name, device in survey():
         if isinstance(device, Unavailable):
-            missing.append(Paragraph([str(device)], Tone.GREY))
+            missing.append(doc.Paragraph([str(device)], Tone.GREY))
             continue
         figures: list[Text] = [[], []]
         if device.is_timed:
@@ -28,13 +29,13 @@ def devices_view() -> Document:
         title: Text = [strong(name), *([strong(" default", Tone.GREEN)] if name == chosen.device else [])]
         devices.append([title, *figures, [device.describe()]])
     targets: list[list[Text]] = [
-        [[code(name)], [Dialect.of(one).title], [_machine(one)]] for name, one in TARGETS.items()
+        [[code(name)], [Dialect.of(target).title], [_machine(target)]] for name, target in TARGETS.items()
     ]
     return [
-        Table(["device", "measured peak", "memory", "hardware"], "<>>~", devices),
+        doc.Table(["device", "measured peak", "memory", "hardware"], "<>>~", devices),
         *missing,
-        Paragraph([code("--target"), " shows the code for any of these, on any machine:"]),
-        Table(["target", "source", "for"], "<<<", targets),
+        doc.Paragraph([code("--target"), " shows the code for any of these, on any machine:"]),
+        doc.Table(["target", "source", "for"], "<<<", targets),
     ]
 
 

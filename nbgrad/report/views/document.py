@@ -119,6 +119,10 @@ class Table:
     rows: Sequence[Sequence[Text]]
 
 
+#: The colour of a line of code that has this mark.
+MARKS = {"+": Tone.GREEN, "-": Tone.RED, ">": Tone.ORANGE}
+
+
 class CodeLine(NamedTuple):
     spans: Sequence[Span]
     mark: str = ""  # "+", "-" or " " in a diff, and ">" or " " where some lines are picked out
@@ -155,3 +159,13 @@ class Columns:
 
 Block = Headline | Heading | Paragraph | Facts | Table | Listing | Picture | Details | Columns
 Document = Sequence[Block]
+
+
+def note(text: str) -> Paragraph:
+    """A remark in grey."""
+    return Paragraph([quiet(text)])
+
+
+def omitted(count: int, noun: str) -> list[Block]:
+    """A note of how many things a view had no room for, or nothing if it had room for all."""
+    return [note(f"{counted(count, noun)} left out.")] if count else []

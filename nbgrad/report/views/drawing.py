@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-from nbgrad.report.views.document import Block, Paragraph, Picture, Tone
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Tone
 from nbgrad.report.views.html import templates
 
 _LINE, _LETTER, _POINTS = 16, 6.7, 72  # pixels for a line and a letter; Graphviz counts in inches
@@ -56,12 +57,14 @@ def _graphviz() -> Any:
     return pygraphviz
 
 
-def draw(cards: Sequence[Card], edges: Iterable[tuple[int, int]], description: str, in_order: bool = False) -> Block:
+def draw(
+    cards: Sequence[Card], edges: Iterable[tuple[int, int]], description: str, in_order: bool = False
+) -> doc.Block:
     """Cards, with an arrow for each pair of their numbers, flowing down. Arrows may have to arrive `in_order`."""
     try:
         pygraphviz = _graphviz()
     except (ImportError, OSError) as problem:
-        return Paragraph([f"Graphviz, which draws the graph, cannot be loaded ({problem}). {_CURE}"], Tone.ORANGE)
+        return doc.Paragraph([f"Graphviz, which draws the graph, cannot be loaded ({problem}). {_CURE}"], Tone.ORANGE)
     graph = pygraphviz.AGraph(
         directed=True, strict=True, nodesep=0.18, ranksep=0.28, ordering="in" * in_order, nslimit=8
     )
@@ -85,4 +88,4 @@ def draw(cards: Sequence[Card], edges: Iterable[tuple[int, int]], description: s
             start, *curve = ("{} {}".format(*point(x, y)) for x, y in zip(numbers[::2], numbers[1::2], strict=True))
             paths.append(f"M{start}C{' '.join(curve)}")
     svg = templates.get_template("graph.svg").render(width=width, height=height, cards=placed, edges=paths, LINE=_LINE)
-    return Picture(svg, description, width + 4)
+    return doc.Picture(svg, description, width + 4)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from nbgrad.report.record import Record
 from nbgrad.report.roofline import measured_limits
-from nbgrad.report.run import Launch, Setup
+from nbgrad.report.run import RecordedLaunch, Run, Setup
 from nbgrad.report.timing import Timing, show_figure, show_seconds
-from nbgrad.report.views.document import Figure, Headline, Inline, Tone, counted, quiet
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Tone, counted, quiet
 
 
 class Speed(NamedTuple):
@@ -37,23 +38,36 @@ class Speed(NamedTuple):
         return max(self.flops / self.most_flops, self.bytes / self.most_bytes)
 
     @property
-    def rate(self) -> Figure:
+    def rate(self) -> doc.Figure:
         if self.is_compute_bound:
-            return Figure(show_figure(self.flops / 1e9), "GFLOPS")
-        return Figure(show_figure(self.bytes / 1e9), "GB/s")
+            return doc.Figure(show_figure(self.flops / 1e9), "GFLOPS")
+        return doc.Figure(show_figure(self.bytes / 1e9), "GB/s")
 
     @property
-    def against_limit(self) -> Figure:
+    def rate_text(self) -> list[doc.Inline]:
+        return [self.rate.value, quiet(f" {self.rate.label}")]
+
+    @property
+    def against_limit(self) -> doc.Figure:
         limit = (
             f"{show_figure(self.most_flops / 1e9)} GFLOPS peak"
             if self.is_compute_bound
             else f"{show_figure(self.most_bytes / 1e9)} GB/s from memory" + " (it ran in cache)" * (self.share > 1)
         )
-        return Figure(show_share(self.share), f"of {limit}", Tone.GREEN if self.share >= 0.5 else None)
+        return doc.Figure(show_share(self.share), f"of {limit}", Tone.GREEN if self.share >= 0.5 else None)
+
+
+def overall_speed(record: Record, timing: Timing) -> Speed:
+    flops, nbytes = sum(kernel.flops for kernel in record.kernels), sum(kernel.bytes for kernel in record.kernels)
+    return Speed.of(flops, nbytes, timing.median, record.runs[0].setup)
 
 
 def show_share(share: float) -> str:
     return "<1%" if share < 0.005 else f"{share:.0%}"
+
+
+def share_bar(share: float, tone: Tone = Tone.BLUE) -> list[doc.Inline]:
+    return [f"{show_share(share)} ", doc.Bar(share, tone)]
 
 
 def show_count(number: float) -> str:
@@ -69,7 +83,7 @@ def show_count(number: float) -> str:
     return f"{number:.3g} P"
 
 
-def timing_text(timing: Timing) -> list[Inline]:
+def timing_text(timing: Timing) -> list[doc.Inline]:
     return [show_seconds(timing.median), *([quiet(f" {timing.plus_or_minus}")] if timing.plus_or_minus else [])]
 
 
@@ -82,49 +96,46 @@ def show_ratio(before: float, after: float) -> tuple[str, Tone]:
     ratio = max(before, 1e-9) / max(after, 1e-9)
     if 1 / 1.05 < ratio < 1.05:
         return "about the same", Tone.GREY
-    return (
-        (f"{show_figure(ratio)}× faster", Tone.GREEN) if ratio > 1 else (f"{show_figure(1 / ratio)}× slower", Tone.RED)
-    )
+    if ratio > 1:
+        return f"{show_figure(ratio)}× faster", Tone.GREEN
+    return f"{show_figure(1 / ratio)}× slower", Tone.RED
 
 
 def where(record: Record, with_threads: bool = True) -> str:
     """What a report's kernels are for."""
-    setups = [(run.setup, run.group) for run in record.runs]
-    return ", ".join(
-        dict.fromkeys(
-            (f"on each of {group.name}" if group else f"on {setup.device.name}")
-            + f", {counted(setup.threads, 'thread')}" * (with_threads and not setup.target.gpu)
-            if setup.is_runnable
-            else f"for {setup.target.name}, shown and not run"
-            for setup, group in setups
-        )
-    )
+
+    def place(run: Run) -> str:
+        device, target, _, threads = run.setup
+        if not run.setup.is_runnable:
+            return f"for {target.name}, shown and not run"
+        text = f"on each of {run.group.name}" if run.group else f"on {device.name}"
+        return f"{text}, {counted(threads, 'thread')}" if with_threads and not target.gpu else text
+
+    return ", ".join(dict.fromkeys(map(place, record.runs)))
 
 
-def _exchanging(launch: Launch) -> float:
+def _exchanging(launch: RecordedLaunch) -> float:
     samples = tuple(launch.run.repeats) or (launch.seconds,)
     return median(sum(seconds.exchanges) if seconds else 0.0 for seconds in samples)
 
 
-def headline(record: Record, timings: bool = True) -> Headline:
-    rows = record.rows()
-    launches = sum(len(row.launches) for row in rows)
-    flops, nbytes = sum(row.flops for row in rows), sum(row.bytes for row in rows)
-    figures = [Figure(counted(launches, "kernel"), where(record, timings))]
+def headline(record: Record, timings: bool = True) -> doc.Headline:
+    figures = [doc.Figure(counted(len(record.kernels), "kernel"), where(record, timings))]
     if not timings:
-        return Headline(figures)
+        return doc.Headline(figures)
     if timing := record.timing():
         spread = f"{timing.plus_or_minus} over {timing.samples} runs" if timing.samples > 1 else "in one run"
-        speed = Speed.of(flops, nbytes, timing.median, record.runs[0].setup)
-        figures += [Figure(show_seconds(timing.median), spread)]
-        figures += [Figure(show_figure(speed.flops / 1e9), "GFLOPS")] * (not speed.is_compute_bound and flops > 0)
+        speed = overall_speed(record, timing)
+        figures += [doc.Figure(show_seconds(timing.median), spread)]
+        if not speed.is_compute_bound and speed.flops > 0:
+            figures.append(doc.Figure(show_figure(speed.flops / 1e9), "GFLOPS"))
         figures += [speed.rate, speed.against_limit]
     elif any(run.inputs is None and run.setup.is_runnable and run.setup.device.is_timed for run in record.runs):
-        figures.append(Figure("not timed", "without its inputs: run the cell that made it again"))
+        figures.append(doc.Figure("not timed", "without its inputs: run the cell that made it again"))
     if copies := sum(launch.seconds.copies for launch in record.launches if launch.seconds):
-        figures.append(Figure(show_seconds(copies), "to copy"))
+        figures.append(doc.Figure(show_seconds(copies), "to copy"))
     if exchanges := sum(_exchanging(launch) for launch in record.launches):
-        figures.append(Figure(show_seconds(exchanges), "to exchange"))
+        figures.append(doc.Figure(show_seconds(exchanges), "to exchange"))
     compiled = [run.compile_seconds for run in record.runs if run.compile_seconds is not None]
-    figures.append(Figure(show_seconds(sum(compiled)), "to compile") if compiled else Figure("cached", "from before"))
-    return Headline(figures)
+    value, label = (show_seconds(sum(compiled)), "to compile") if compiled else ("cached", "from before")
+    return doc.Headline([*figures, doc.Figure(value, label)])

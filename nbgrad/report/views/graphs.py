@@ -12,9 +12,10 @@ from nbgrad.compile.ir.op import VIEWS, Op
 from nbgrad.compile.ir.size import largest
 from nbgrad.compile.schedule import Call
 from nbgrad.compile.sharding.exchanges import Exchange
-from nbgrad.report.origins import Origins
+from nbgrad.report.origins import Provenance
 from nbgrad.report.run import Run
-from nbgrad.report.views.document import Block, Tone, shortened
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Tone, shortened
 from nbgrad.report.views.drawing import Card, Label, draw
 
 EXCHANGE_TONE = Tone.RED
@@ -42,29 +43,35 @@ def exchange_title(exchange: Exchange) -> str:
     return exchange.collective.name.replace("_", "-")
 
 
-def schedule_graph(run: Run, titles: Sequence[Label], tones: Sequence[Tone], steps: range) -> Block:
+def schedule_graph(run: Run, titles: Sequence[Label], tones: Sequence[Tone], steps: range) -> doc.Block:
     """These kernels, each a card with the user's operations that it fuses and the tensors that it stores."""
     calls, origins = [run.schedule.calls[step] for step in steps], run.origins
     cards = []
     for step, call in zip(steps, calls, strict=True):
-        results = [Label(f"→ {shortened(origins.name(x) or '', 24)}".strip(), _shape(x)) for x in call.outputs]
         operations = _at_most(_OPERATIONS, _operations(call, origins))
-        cards.append(Card(titles[step], tones[step], operations, _at_most(_RESULTS, results)))
-    exchanges = [one for one in run.schedule.exchanges if steps.start <= one.before <= steps.stop][: len(calls) + 4]
+        cards.append(Card(titles[step], tones[step], operations, _at_most(_RESULTS, _results(call, origins))))
+    among = [exchange for exchange in run.schedule.exchanges if steps.start <= exchange.before <= steps.stop]
+    exchanges = among[: len(calls) + 4]
     for exchange in exchanges:
-        results = [Label(f"→ {shortened(origins.name(x) or '', 24)}".strip(), _shape(x)) for x in exchange.outputs]
-        cards.append(Card(Label(exchange_title(exchange)), EXCHANGE_TONE, footer=_at_most(_RESULTS + 1, results)))
+        results = _at_most(_RESULTS + 1, _results(exchange, origins))
+        cards.append(Card(Label(exchange_title(exchange)), EXCHANGE_TONE, footer=results))
     drawn: list[Call | Exchange] = [*calls, *exchanges]
     holders = {node: number for number, step in enumerate(drawn) for node in step.outputs}
     inputs = list(dict.fromkeys(node for step in drawn for node in step.inputs if node.op is Op.INPUT))
-    for node in inputs if len(inputs) <= _INPUTS else ():
-        holders[node] = len(cards)
-        cards.append(Card(Label(shortened(origins.name(node) or "input", 24), _shape(node)), Tone.GREY, is_data=True))
+    if len(inputs) <= _INPUTS:
+        for node in inputs:
+            holders[node] = len(cards)
+            label = Label(shortened(origins.name(node) or "input", 24), _shape(node))
+            cards.append(Card(label, Tone.GREY, is_data=True))
     edges = [(holders[node], number) for number, step in enumerate(drawn) for node in step.inputs if node in holders]
     return draw(cards, edges, "The operations, grouped into kernels")
 
 
-def _operations(call: Call, origins: Origins) -> list[Label]:
+def _results(step: Call | Exchange, origins: Provenance) -> list[Label]:
+    return [Label(f"→ {shortened(origins.name(node) or '', 24)}".strip(), _shape(node)) for node in step.outputs]
+
+
+def _operations(call: Call, origins: Provenance) -> list[Label]:
     """A line for each call that the user made, with the primitives that this kernel has of it."""
     found: dict[object, tuple[str, dict[str, None]]] = {}
     for node in walk([*call.faults, *call.outputs], stop=call.inputs.__contains__):
@@ -74,12 +81,12 @@ def _operations(call: Call, origins: Origins) -> list[Label]:
             _, primitives = found.setdefault(origins.call_at(position), (origins.operation_at(position), {}))
             primitives[_operation(node)] = None
     return [
-        Label(method, shortened(" ".join(one for one in primitives if one != method), 22))
+        Label(method, shortened(" ".join(primitive for primitive in primitives if primitive != method), 22))
         for method, primitives in found.values()
     ]
 
 
-def expression_graph(root: Node, unchanged: Collection[Node], tone: Tone, most: int = 16) -> Block:
+def expression_graph(root: Node, unchanged: Collection[Node], tone: Tone, most: int = 16) -> doc.Block:
     """The top of an expression, with the nodes that changed in colour. What did not change is folded into its text."""
     numbers, waiting, cards, edges = {root: 0}, deque([root]), [], []
     while waiting:
@@ -87,7 +94,9 @@ def expression_graph(root: Node, unchanged: Collection[Node], tone: Tone, most: 
         is_leaf = node in unchanged or not node.inputs or len(numbers) + len(node.inputs) > most
         label = Label(shortened(str(node), 26)) if is_leaf else _heading(node)
         cards.append(Card(label, Tone.GREY if node in unchanged else tone, is_data=is_leaf))
-        for operand in () if is_leaf else node.inputs:
+        if is_leaf:
+            continue
+        for operand in node.inputs:
             if operand not in numbers:
                 numbers[operand] = len(numbers)
                 waiting.append(operand)

@@ -8,30 +8,31 @@ from collections.abc import Callable, Mapping
 from jinja2 import Environment, PackageLoader
 from markupsafe import Markup
 
-from nbgrad.report.views.document import Document, Tone
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import MARKS, Tone
+from nbgrad.report.views.text import as_text
 
 #: What one cell's HTML may take. With its text twin and its escapes, that is about 200 kB of a notebook.
 MOST_BYTES = 160_000
-MARKS = {"+": Tone.GREEN, "-": Tone.RED, ">": Tone.ORANGE}
 
 #: A view, given how much of its usual detail to have, from 1 down.
-View = Callable[[float], Document]
+View = Callable[[float], doc.Document]
 
 templates = Environment(loader=PackageLoader("nbgrad.report.views"), autoescape=True, auto_reload=False)
 templates.globals.update(Tone=Tone, MARKS=MARKS)
 templates.filters["data_uri"] = lambda svg: "data:image/svg+xml;base64," + b64encode(svg.encode()).decode()
 
 
-def as_html(document: Document) -> str:
+def as_html(document: doc.Document) -> str:
     return templates.get_template("document.html").render(document=document).strip()
 
 
-def as_page(title: str, sections: Mapping[str, Document]) -> str:
+def as_page(title: str, sections: Mapping[str, doc.Document]) -> str:
     bodies = [(heading, Markup(as_html(document))) for heading, document in sections.items()]
     return templates.get_template("page.html").render(title=title, sections=bodies)
 
 
-def fitted(view: View) -> tuple[Document, str]:
+def fitted(view: View) -> tuple[doc.Document, str]:
     """A view with as much detail as fits, and its HTML."""
     detail = 1.0
     while True:
@@ -40,3 +41,9 @@ def fitted(view: View) -> tuple[Document, str]:
         if (size := len(html.encode())) <= MOST_BYTES or detail < 0.01:
             return document, html
         detail *= 0.85 * MOST_BYTES / size
+
+
+def mime_bundle(view: View, in_colour: bool = False) -> dict[str, str]:
+    """A view as a notebook stores it: as HTML, and as text for front ends that show no HTML."""
+    document, html = fitted(view)
+    return {"text/html": html, "text/plain": as_text(document, in_colour)}

@@ -8,39 +8,21 @@ from typing import NamedTuple
 
 from nbgrad.compile.ir.custom import Custom
 from nbgrad.compile.ir.printing.loops import procedure_lines
-from nbgrad.compile.opts.apply import Opt
 from nbgrad.devices.buffer import show_bytes
 from nbgrad.report.kernel_check import KernelCheck
 from nbgrad.report.kernels import KernelLaunch, Row
-from nbgrad.report.origins import Line
+from nbgrad.report.origins import SourceLine, UserScope
 from nbgrad.report.record import Record
-from nbgrad.report.views.document import (
-    Bar,
-    Block,
-    Details,
-    Document,
-    Facts,
-    Inline,
-    Paragraph,
-    Table,
-    Text,
-    Tone,
-    chip,
-    code,
-    counted,
-    joined,
-    quiet,
-    shortened,
-    strong,
-)
-from nbgrad.report.views.figures import Speed, headline, show_count, show_share, timing_text
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Text, Tone, chip, code, counted, joined, note, quiet, shortened, strong
+from nbgrad.report.views.figures import Speed, headline, share_bar, show_count, show_share, timing_text
 from nbgrad.report.views.listings import Dialect, Language, coloured, highlighted, listing, vector_summary
 from nbgrad.report.views.threads import threads_fold
 
 LEVELS = ("formula", "loops", "source", "asm")
 #: What `--show` takes. Only the simulator has threads to show.
 SHOWN = (*LEVELS, "threads")
-NOTHING_RAN = [Paragraph([quiet("No kernel ran.")])]
+NOTHING_RAN = [note("No kernel ran.")]
 
 _OPT_TONES = {"vectorize": Tone.GREEN, "unroll": Tone.ORANGE, "bind": Tone.RED, "tensorize": Tone.TEAL}
 _OPT_TONES |= dict.fromkeys(("stage", "place", "factor"), Tone.PURPLE)
@@ -50,7 +32,7 @@ _REASONS = 3
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ViewOptions:
     """What the user asked to see."""
 
     show: tuple[str, ...] | None = None  # these levels only, unfolded
@@ -59,23 +41,23 @@ class Wishes:
     kernel: int | None = None  # the one to show in full
 
 
-def kernels_view(record: Record, wishes: Wishes, detail: float = 1.0) -> Document:
+def kernels_view(record: Record, options: ViewOptions, detail: float = 1.0) -> doc.Document:
     if not (rows := record.rows()):
         return NOTHING_RAN
-    ranked = by_importance(rows, wishes.timings)
-    chosen = rows[0] if len(rows) == 1 else None if wishes.kernel is None else record.row(wishes.kernel)
+    chosen = rows[0] if len(rows) == 1 else None if options.kernel is None else record.row(options.kernel)
+    ranked = by_importance(rows, options.timings)
     ranked.sort(key=lambda row: chosen is not None and row.number != chosen.number)
     shown = sorted(ranked[: max(round(_ROWS * detail), 4)], key=lambda row: row.number)
-    whole = ranked[: _WHOLE_KERNELS if wishes.show is None else 4 * _WHOLE_KERNELS]
-    blocks: list[Block] = [headline(record, wishes.timings), *check_notices(wishes.verdicts)]
-    blocks += [_table(shown, wishes.timings and record.timing() is not None), *left_out(rows, shown, wishes.timings)]
+    whole = ranked[: _WHOLE_KERNELS if options.show is None else 4 * _WHOLE_KERNELS]
+    blocks: list[doc.Block] = [headline(record, options.timings), *check_notices(options.verdicts)]
+    blocks += [_table(shown, options.timings and record.timing() is not None), *left_out(rows, shown, options.timings)]
     for row in shown:
         lines = round(_LINES * detail / len(whole)) if row in whole else 0
         is_alone = chosen is not None and row.number == chosen.number
-        levels = kernel_levels(row.kernel, wishes, lines, is_alone)
-        levels[:0] = [Paragraph([shortened(row.kernel.reason, 400)])] * (len(shown) > _REASONS)
-        is_open = is_alone or (chosen is None and wishes.show is not None and len(rows) <= _WHOLE_KERNELS)
-        blocks += levels if len(rows) == 1 else [row_fold(row, levels, is_open)]
+        levels = kernel_levels(row.kernel, options, lines, is_alone)
+        levels[:0] = [doc.Paragraph([shortened(row.kernel.reason, 400)])] * (len(shown) > _REASONS)
+        is_open = is_alone or (chosen is None and options.show is not None and len(rows) <= _WHOLE_KERNELS)
+        blocks += levels if len(rows) == 1 else [row_details(row, levels, is_open)]
     return blocks
 
 
@@ -83,22 +65,22 @@ def by_importance(rows: Sequence[Row], timings: bool) -> list[Row]:
     return sorted(rows, key=lambda row: (-row.seconds if timings else 0, -row.flops - row.bytes))
 
 
-def left_out(rows: Sequence[Row], shown: Sequence[Row], timings: bool) -> list[Block]:
+def left_out(rows: Sequence[Row], shown: Sequence[Row], timings: bool) -> list[doc.Block]:
     if len(shown) == len(rows):
         return []
     total = sum(row.seconds for row in rows) if timings else 0
     share = f", with {show_share(1 - sum(row.seconds for row in shown) / total)} of the time," if total else ""
     rest = counted(len(rows) - len(shown), "smaller kernel")
-    return [Paragraph([quiet(f"{rest}{share} left out. "), code("-o report"), quiet(" keeps them all.")])]
+    return [doc.Paragraph([quiet(f"{rest}{share} left out. "), code("-o report"), quiet(" keeps them all.")])]
 
 
-def row_fold(row: Row, blocks: Document, is_open: bool) -> Details:
+def row_details(row: Row, blocks: doc.Document, is_open: bool) -> doc.Details:
     result = [line for line in row.kernel.formula.splitlines() if not line.startswith(" ")][-1]
     title = [quiet(f"{row.number} "), strong(row.kernel.name)]
-    return Details(title, blocks, is_open, is_open_in_text=True, preview=shortened(result, 90))
+    return doc.Details(title, blocks, is_open, is_open_in_text=True, preview=shortened(result, 90))
 
 
-def row_name(row: Row) -> list[Inline]:
+def row_name(row: Row) -> list[doc.Inline]:
     times = [quiet(f" × {len(row.launches):,}")] if len(row.launches) > 1 else []
     return [strong(row.kernel.name), *times]
 
@@ -107,7 +89,7 @@ def row_speed(row: Row) -> Speed:
     return Speed.of(row.flops, row.bytes, row.seconds, row.kernel.run.setup)
 
 
-def _table(rows: Sequence[Row], timings: bool) -> Table:
+def _table(rows: Sequence[Row], timings: bool) -> doc.Table:
     """Many reasons would crowd it, so then each goes with its kernel below."""
     titles = ["#", "kernel", "flops", "bytes", *(["time", "speed", "of limit"] if timings else [])]
     titles.append("why it ends here" if len(rows) <= _REASONS else "stores")
@@ -117,29 +99,25 @@ def _table(rows: Sequence[Row], timings: bool) -> Table:
         measured: list[Text] = []
         if timings and row.timing:
             speed = row_speed(row)
-            measured = [
-                timing_text(row.timing),
-                [speed.rate.value, quiet(f" {speed.rate.label}")],
-                [f"{show_share(speed.share)} ", Bar(speed.share)],
-            ]
+            measured = [timing_text(row.timing), speed.rate_text, share_bar(speed.share)]
         work = [[show_count(row.flops / len(row.launches))], [show_bytes(row.bytes / len(row.launches))]]
         stored = ", ".join(dict.fromkeys(map(kernel.run.origins.mention, kernel.call.outputs)))
         remark = shortened(kernel.reason, 300) if len(rows) <= _REASONS else shortened(stored, 44)
         cells.append([[quiet(str(row.number))], row_name(row), *work, *measured, [remark]])
-    return Table(titles, "><>>" + ">>>" * timings + "~", cells)
+    return doc.Table(titles, "><>>" + ">>>" * timings + "~", cells)
 
 
-def check_notices(verdicts: Mapping[int, KernelCheck]) -> list[Paragraph]:
+def check_notices(verdicts: Mapping[int, KernelCheck]) -> list[doc.Paragraph]:
     """Each kernel that fails, or else one line for them all."""
     failures = [
-        Paragraph([strong(f"✗ Kernel {number} is wrong. ", Tone.RED), str(verdict)], Tone.RED)
+        doc.Paragraph([strong(f"✗ Kernel {number} is wrong. ", Tone.RED), str(verdict)], Tone.RED)
         for number, verdict in verdicts.items()
         if not verdict.passed
     ]
     if failures or not verdicts:
         return failures[:8]
     unchecked = [
-        Paragraph([f"Kernel {number} was {verdict}"], Tone.ORANGE)
+        doc.Paragraph([f"Kernel {number} was {verdict}"], Tone.ORANGE)
         for number, verdict in verdicts.items()
         if verdict.elements and not verdict.compared
     ]
@@ -152,20 +130,23 @@ def check_notices(verdicts: Mapping[int, KernelCheck]) -> list[Paragraph]:
     closeness = f"to within {error:.1e}" if error else "exactly"
     judges = " and the ".join(sorted({verdict.judge for verdict in checked}))
     summary: Text = [strong(f"✓ Agrees with the {judges}", Tone.GREEN), f" on {extent} elements, {closeness}."]
-    return [Paragraph(summary, Tone.GREEN), *unchecked[:8]]
+    return [doc.Paragraph(summary, Tone.GREEN), *unchecked[:8]]
 
 
-def opt_chips(opts: Sequence[Opt]) -> Text:
+def opt_chips(kernel: KernelLaunch) -> Text:
+    opts = kernel.call.kernel.opts
     chips = [[chip(str(opt), _OPT_TONES.get(opt.action, Tone.GREY))] for opt in opts[:60]]
     return joined(chips + [[quiet("…")]] * (len(opts) > 60)) or [quiet("none: the loops are as the formula has them")]
 
 
-def kernel_facts(kernel: KernelLaunch) -> Facts:
+def line_facts(lines: Sequence[SourceLine], scope: UserScope) -> list[tuple[str, Text]]:
+    return [(scope.place(line), coloured(shortened(line.text, 110), "python")) for line in lines]
+
+
+def kernel_facts(kernel: KernelLaunch) -> doc.Facts:
     """Which of the user's lines and tensors a kernel stands for, and its opts."""
     formula, names, scope = kernel.call.kernel.formula, kernel.tensors, kernel.run.origins.scope
-    rows: list[tuple[str, Text]] = [
-        (scope.place(line), coloured(shortened(line.text, 110), "python")) for line in kernel.lines[:4]
-    ]
+    rows = line_facts(kernel.lines[:4], scope)
     rows += [("", [quiet(f"and {counted(len(kernel.lines) - 4, 'more line')}")])] * (len(kernel.lines) > 4)
     for label, arrays in (("reads", formula.inputs), ("writes", formula.outputs)):
         described: list[Text] = [
@@ -177,22 +158,24 @@ def kernel_facts(kernel: KernelLaunch) -> Facts:
             for array in arrays[:8]
         ]
         rows += [(label, joined(described + [[quiet("…")]] * (len(arrays) > 8), ",  "))] * bool(arrays)
-    opts = [quiet("none: it is written by hand")] if isinstance(formula, Custom) else opt_chips(kernel.call.kernel.opts)
-    return Facts([*rows, ("opts", opts)])
+    opts = [quiet("none: it is written by hand")] if isinstance(formula, Custom) else opt_chips(kernel)
+    return doc.Facts([*rows, ("opts", opts)])
 
 
-def kernel_levels(kernel: KernelLaunch, wishes: Wishes, lines: int, is_alone: bool) -> list[Block]:
+def kernel_levels(kernel: KernelLaunch, options: ViewOptions, lines: int, is_alone: bool) -> list[doc.Block]:
     """A kernel at each level, in about so many lines each. With no lines to spare, its formula alone."""
-    show, is_chosen = wishes.show or LEVELS, wishes.show is not None
-    blocks: list[Block] = [listing(kernel.formula, "python", max(lines, 12))] if "formula" in show else []
+    show, is_chosen = options.show or LEVELS, options.show is not None
+    blocks: list[doc.Block] = [listing(kernel.formula, "python", max(lines, 12))] if "formula" in show else []
     blocks.append(kernel_facts(kernel))
-    for level in LEVELS[1:] if lines else ():
+    if not lines:
+        return blocks
+    for level in LEVELS[1:]:
         if level in show:
-            blocks += level_fold(kernel, level, lines, is_chosen or (is_alone and level == "loops"))
-    if lines and not is_chosen:
+            blocks += level_details(kernel, level, lines, is_chosen or (is_alone and level == "loops"))
+    if not is_chosen:
         blocks += threads_fold(kernel, is_alone)
-    elif lines and "threads" in show:
-        blocks += threads_fold(kernel, True) or [Paragraph([quiet("To see its threads, run it with -d PYTHON.")])]
+    elif "threads" in show:
+        blocks += threads_fold(kernel, True) or [note("To see its threads, run it with -d PYTHON.")]
     return blocks
 
 
@@ -214,26 +197,27 @@ def level_of(kernel: KernelLaunch, level: str) -> Level:
     return Level(level, kernel.formula if level == "formula" else kernel.loops, "python")
 
 
-def level_fold(kernel: KernelLaunch, level: str, lines: int, is_open: bool) -> list[Block]:
+def level_details(kernel: KernelLaunch, level: str, lines: int, is_open: bool) -> list[doc.Block]:
     title, text, language, remark = level_of(kernel, level)
     if not text:
-        return [Paragraph([quiet(f"There is no {title} to show for {kernel.call.kernel.target.name}.")])] * is_open
+        return [note(f"There is no {title} to show for {kernel.call.kernel.target.name}.")] * is_open
     size = quiet(f"  {counted(len(text.splitlines()), 'line')}" + f" · {remark}" * bool(remark))
-    return [Details([strong(title), size], [listing(text, language, lines // (1 + (level == "loops")))], is_open)]
+    return [doc.Details([strong(title), size], [listing(text, language, lines // (1 + (level == "loops")))], is_open)]
 
 
-def line_view(kernel: KernelLaunch, line: Line, most: int) -> Document:
+def line_view(kernel: KernelLaunch, line: SourceLine, most: int) -> doc.Document:
     """A kernel's loops and source, with the parts that came from one of the user's lines marked."""
-    trace, origins = kernel.trace(), kernel.run.origins
+    log, origins = kernel.rewrite_log(), kernel.run.origins
     wanted = {position for position in kernel.call.positions if origins.line_at(position) == line}
     statements = enumerate(procedure_lines(kernel.call.kernel.loops))
-    loops = {number for number, (_, nodes) in statements if not wanted.isdisjoint(trace.origins_of(nodes))}
-    instructions = trace.spelled.get(kernel.source, {}).items()
-    source = {number for number, node in instructions if not wanted.isdisjoint(trace.origins.get(node, ()))}
-    blocks: list[Block] = []
+    loops = {number for number, (_, nodes) in statements if not wanted.isdisjoint(log.origins_of(nodes))}
+    instructions = log.spelled.get(kernel.source, {}).items()
+    source = {number for number, node in instructions if not wanted.isdisjoint(log.origins.get(node, ()))}
+    blocks: list[doc.Block] = []
     for level, picked in (("loops", loops), ("source", source)):
         _, text, language, _ = level_of(kernel, level)
         count = quiet(f"  {counted(len(picked), 'line')} from {origins.scope.place(line)}")
         if picked or level == "loops":  # not every renderer says which node a line spells
-            blocks.append(Details([strong(level), count], [highlighted(text, language, picked, most)], is_open=True))
+            marked = highlighted(text, language, picked, most)
+            blocks.append(doc.Details([strong(level), count], [marked], is_open=True))
     return blocks

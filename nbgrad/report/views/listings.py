@@ -14,7 +14,8 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
 from nbgrad.compile.target import Target
-from nbgrad.report.views.document import CodeLine, Listing, Span, Tone, counted, quiet, shortened
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Tone, counted, quiet, shortened
 
 #: The name of a Pygments lexer. Formulas, loops and graphs are all printed as Python.
 Language = str
@@ -79,18 +80,18 @@ def _runs(line: str, language: Language) -> list[tuple[int, Tone | None]]:
     return [(sum(len(text) for text, _ in run), tone) for tone, run in groupby(tokens, key=lambda token: token[1])]
 
 
-def coloured(line: str, language: Language) -> list[Span]:
+def coloured(line: str, language: Language) -> list[doc.Span]:
     """One line, in as few spans as its colours allow."""
     line = shortened(line.expandtabs(8 if language == "gas" else 4), _LONGEST_LINE)
     # Unrolled code is a few lines over and over, with other numbers in its names, so most need no lexing.
     runs = _runs(_NUMBERED.sub(lambda digits: "1" * len(digits[0]), line), language)
     starts = [0, *accumulate(length for length, _ in runs[:-1]), len(line)]
     return [
-        Span(line[start:stop], tone, True) for (start, stop), (_, tone) in zip(pairwise(starts), runs, strict=False)
+        doc.Span(line[start:stop], tone, True) for (start, stop), (_, tone) in zip(pairwise(starts), runs, strict=False)
     ]
 
 
-def listing(text: str, language: Language, most: int = 200) -> Listing:
+def listing(text: str, language: Language, most: int = 200) -> doc.Listing:
     """A text, or its head and the `most` lines that do the most arithmetic."""
     lines, most = text.splitlines(), max(most, 4)
     if len(lines) <= most:
@@ -99,7 +100,7 @@ def listing(text: str, language: Language, most: int = 200) -> Listing:
     return _excerpt(lines, sorted({*range(_HEAD if most > 4 * _HEAD else 0), *range(start, start + most)}), language)
 
 
-def highlighted(text: str, language: Language, picked: Collection[int], most: int) -> Listing:
+def highlighted(text: str, language: Language, picked: Collection[int], most: int) -> doc.Listing:
     """A text with some lines marked. If it would need scrolling, then only those, among their neighbours."""
     lines = text.splitlines()
     near = {number + step for number in picked for step in (-1, 0, 1)}
@@ -109,14 +110,14 @@ def highlighted(text: str, language: Language, picked: Collection[int], most: in
 
 def _excerpt(
     lines: Sequence[str], numbers: Iterable[int], language: Language, picked: Collection[int] | None = None
-) -> Listing:
-    shown: list[CodeLine] = []
+) -> doc.Listing:
+    shown: list[doc.CodeLine] = []
     reached = 0
     for number in numbers:
         mark = "" if picked is None else ">" if number in picked else " "
-        shown += [*_gap(number - reached), CodeLine(coloured(lines[number], language), mark)]
+        shown += [*_gap(number - reached), doc.CodeLine(coloured(lines[number], language), mark)]
         reached = number + 1
-    return Listing(shown + _gap(len(lines) - reached))
+    return doc.Listing(shown + _gap(len(lines) - reached))
 
 
 def _weight(line: str) -> int:
@@ -128,11 +129,11 @@ def _heaviest_stretch(weights: Sequence[int], length: int) -> int:
     return max(range(len(weights) - length + 1), key=lambda start: sums[start + length] - sums[start])
 
 
-def _gap(lines: int, adjective: str = "more") -> list[CodeLine]:
-    return [CodeLine([quiet(f"⋯ {counted(lines, f'{adjective} line')}")])] if lines > 0 else []
+def _gap(lines: int, adjective: str = "more") -> list[doc.CodeLine]:
+    return [doc.CodeLine([quiet(f"⋯ {counted(lines, f'{adjective} line')}")])] if lines > 0 else []
 
 
-def difference(before: str, after: str, language: Language, most: int = 120, context: int = 3) -> Listing:
+def difference(before: str, after: str, language: Language, most: int = 120, context: int = 3) -> doc.Listing:
     """The lines that differ, marked + and -, among a few that do not.
 
     >>> [line.mark + "".join(span.text for span in line.spans) for line in difference("a\\nb", "a\\nc", "python").lines]
@@ -152,10 +153,10 @@ def difference(before: str, after: str, language: Language, most: int = 120, con
         reached = group[-1][2]
     marked += [len(old) - reached] if len(old) > reached else []
     lines = [
-        _gap(entry, "unchanged")[0] if isinstance(entry, int) else CodeLine(coloured(entry[1], language), entry[0])
+        _gap(entry, "unchanged")[0] if isinstance(entry, int) else doc.CodeLine(coloured(entry[1], language), entry[0])
         for entry in _trimmed(marked, max(most, 4))
     ]
-    return Listing(lines + _gap(len(marked) - len(lines)))
+    return doc.Listing(lines + _gap(len(marked) - len(lines)))
 
 
 def _trimmed(marked: list[tuple[str, str] | int], most: int) -> list[tuple[str, str] | int]:

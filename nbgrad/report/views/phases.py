@@ -26,15 +26,17 @@ def phases_of(run: Run) -> list[TrainingPhase]:
     Differentiating records some forward values again, so an operation is a gradient's only if nothing else made it.
     """
     gradients = {at for at, origin in enumerate(run.origins.recorded) if origin.method in ("backward", "gradient")}
-    derived: set[Node] = set()
+    if not gradients:
+        return [TrainingPhase.FORWARD] * len(run.schedule.calls)
+    derived: set[Node] = set()  # the gradients, and all that is computed from them
     phases = []
     for step, call in enumerate(run.schedule.calls):
-        for exchange in (one for one in run.schedule.exchanges if one.before == step):
-            derived.update(
-                node for node, sent in zip(exchange.outputs, exchange.inputs, strict=True) if sent in derived
-            )
+        for exchange in run.schedule.exchanges:
+            if exchange.before == step:
+                pairs = zip(exchange.outputs, exchange.inputs, strict=True)
+                derived.update(received for received, sent in pairs if sent in derived)
         has_gradient = False
-        for node in walk(call.outputs, stop=call.inputs.__contains__) if gradients else ():
+        for node in walk(call.outputs, stop=call.inputs.__contains__):
             if node in call.inputs or not node.inputs:
                 continue
             positions = run.schedule.origins.get(node)
@@ -43,8 +45,8 @@ def phases_of(run: Run) -> list[TrainingPhase]:
             if is_gradient or not derived.isdisjoint(node.inputs):
                 derived.add(node)
         # A forward kernel may also store a factor of a gradient, such as the mask of a ReLU.
-        is_forward = not call.outputs or not derived.issuperset(call.outputs)
-        phases.append(
-            TrainingPhase.FORWARD if is_forward else TrainingPhase.BACKWARD if has_gradient else TrainingPhase.UPDATE
-        )
+        if not call.outputs or not derived.issuperset(call.outputs):
+            phases.append(TrainingPhase.FORWARD)
+        else:
+            phases.append(TrainingPhase.BACKWARD if has_gradient else TrainingPhase.UPDATE)
     return phases

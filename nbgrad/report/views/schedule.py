@@ -7,26 +7,12 @@ from collections import Counter
 from nbgrad.compile.memory import nbytes_of
 from nbgrad.devices.buffer import show_bytes
 from nbgrad.report.kernels import KernelLaunch
-from nbgrad.report.lifetimes import Kind, bytes_in_use, lifetimes, peak_bytes
+from nbgrad.report.lifetimes import BufferKind, bytes_in_use, lifetimes, peak_bytes
 from nbgrad.report.record import Record
 from nbgrad.report.run import Run
+from nbgrad.report.views import document as doc
 from nbgrad.report.views.charts import lifetime_chart
-from nbgrad.report.views.document import (
-    Block,
-    Details,
-    Document,
-    Figure,
-    Heading,
-    Headline,
-    Paragraph,
-    Span,
-    Table,
-    Text,
-    counted,
-    quiet,
-    shortened,
-    strong,
-)
+from nbgrad.report.views.document import Text, counted, note, omitted, quiet, shortened, strong
 from nbgrad.report.views.drawing import Label
 from nbgrad.report.views.figures import where
 from nbgrad.report.views.graphs import schedule_graph
@@ -40,7 +26,7 @@ _SCHEDULES, _NODES, _ROWS, _BUFFERS = 3, 80, 80, 300
 Numbered = list[tuple[int, KernelLaunch]]
 
 
-def schedule_view(record: Record, detail: float = 1.0) -> Document:
+def schedule_view(record: Record, detail: float = 1.0) -> doc.Document:
     schedules: dict[Run, Numbered] = {run: [] for run in record.runs}
     for number, kernel in enumerate(record.kernels):
         if len(kernels := schedules[kernel.run]) == kernel.step:
@@ -49,36 +35,38 @@ def schedule_view(record: Record, detail: float = 1.0) -> Document:
         return NOTHING_RAN
     largest = sorted(schedules, key=lambda run: -len(schedules[run]))[:_SCHEDULES]
     launches = Counter(launch.run for launch in record.launches)
-    blocks: list[Block] = [_headline(record, largest[0])]
+    blocks: list[doc.Block] = [_headline(record, largest[0])]
     for number, run in enumerate(schedules, 1):
         if run in largest:
-            share = len(schedules[run]) / max(sum(len(schedules[one]) for one in largest), 1)
+            share = len(schedules[run]) / max(sum(len(schedules[drawn]) for drawn in largest), 1)
             body = _one_schedule(run, schedules[run], detail * max(share, 0.25))
             times = f", launched {launches[run]:,} times" * (launches[run] > 1)
             title = [strong(f"Schedule {number}"), quiet(f"  {counted(len(schedules[run]), 'kernel')}{times}")]
-            blocks += body if len(schedules) == 1 else [Details(title, body, run is largest[0], is_open_in_text=True)]
-    if len(schedules) > len(largest):
-        blocks.append(Paragraph([quiet(f"{counted(len(schedules) - len(largest), 'shorter schedule')} left out.")]))
-    return blocks
+            section = doc.Details(title, body, run is largest[0], is_open_in_text=True)
+            blocks += body if len(schedules) == 1 else [section]
+    return blocks + omitted(len(schedules) - len(largest), "shorter schedule")
 
 
-def _headline(record: Record, largest: Run) -> Headline:
-    figures = [Figure(counted(len(record.kernels), "kernel"), where(record, with_threads=False))]
+def _headline(record: Record, largest: Run) -> doc.Headline:
+    figures = [doc.Figure(counted(len(record.kernels), "kernel"), where(record, with_threads=False))]
     phases = Counter(phases_of(largest))
     if len(record.launches) == 1 and set(phases) - {TrainingPhase.FORWARD}:
-        figures += [Figure(str(phases[phase]), phase.title, phase.value) for phase in TrainingPhase if phases[phase]]
+        present = [phase for phase in TrainingPhase if phases[phase]]
+        figures += [doc.Figure(str(phases[phase]), phase.title, phase.value) for phase in present]
     if sharded := [launch.run for launch in record.launches if launch.run.group]:
         sent = sum(times * bytes_sent(run, run.schedule.exchanges) for run, times in Counter(sharded).items())
         exchanges = counted(sum(len(run.schedule.exchanges) for run in sharded), "exchange")
-        figures.append(Figure(exchanges, f"in which each sends {show_bytes(sent)}" if sent else "between them"))
-    figures.append(Figure(show_bytes(max(map(peak_bytes, record.runs))), "at the peak" + ", on each" * bool(sharded)))
-    temporary = sum(one.nbytes for one in lifetimes(largest) if one.kind in (Kind.TEMPORARY, Kind.SCRATCH))
+        figures.append(doc.Figure(exchanges, f"in which each sends {show_bytes(sent)}" if sent else "between them"))
+    peak = max(map(peak_bytes, record.runs))
+    figures.append(doc.Figure(show_bytes(peak), "at the peak, on each" if sharded else "at the peak"))
+    in_arena = BufferKind.TEMPORARY, BufferKind.SCRATCH
+    temporary = sum(buffer.nbytes for buffer in lifetimes(largest) if buffer.kind in in_arena)
     if (shared := largest.memory.allocations[-1]) < 0.9 * temporary:
-        figures.append(Figure(show_bytes(shared), f"holds {show_bytes(temporary)} of temporaries"))
-    return Headline(figures)
+        figures.append(doc.Figure(show_bytes(shared), f"holds {show_bytes(temporary)} of temporaries"))
+    return doc.Headline(figures)
 
 
-def _one_schedule(run: Run, kernels: Numbered, detail: float) -> list[Block]:
+def _one_schedule(run: Run, kernels: Numbered, detail: float) -> list[doc.Block]:
     most = max(round(_ROWS * detail / 3), 4)
     first_kernel = kernels[0][0] if kernels else 0
     sharing = [*where_tensors_live(run, most), *what_moves(run, first_kernel, most)] if run.group else []
@@ -100,22 +88,22 @@ def _one_schedule(run: Run, kernels: Numbered, detail: float) -> list[Block]:
         [
             [quiet(str(kernels[step][0]))],
             [strong(kernels[step][1].name)],
-            *([[Span(phases[step].title, phases[step].value)]] if is_training else []),
+            *([[doc.Span(phases[step].title, phases[step].value)]] if is_training else []),
             [show_bytes(stored_bytes(step))],
             [shortened(kernels[step][1].reason, 300)],
         ]
         for step in steps
     ]
-    blocks: list[Block] = [graph]
+    blocks: list[doc.Block] = [graph]
     if len(kernels) > nodes:
-        blocks.append(Paragraph([quiet(f"The graph has the {nodes} kernels around the peak of memory.")]))
+        blocks.append(note(f"The graph has the {nodes} kernels around the peak of memory."))
     columns = ["#", "kernel", *["pass"] * is_training, "stores", "why it ends here"]
-    blocks += [*sharing, Heading("Boundaries"), Table(columns, "><" + "<" * is_training + ">~", rows)]
+    blocks += [*sharing, doc.Heading("Boundaries"), doc.Table(columns, "><" + "<" * is_training + ">~", rows)]
     if len(steps) < len(kernels):
-        blocks.append(Paragraph([quiet(f"{counted(len(kernels) - len(steps), 'kernel')} that store less left out.")]))
+        blocks.append(note(f"{counted(len(kernels) - len(steps), 'kernel')} that store less left out."))
     chart = lifetime_chart(lifetimes(run), peak_bytes(run), [n for n, _ in kernels], round(_BUFFERS * detail))
     parts = f"{show_bytes(sum(run.input_bytes))} of inputs, {show_bytes(sum(run.memory.allocations[:-1]))} of results"
     arena = run.memory.allocations[-1]
     parts += f" and {show_bytes(arena)} that temporaries take turns in" if arena else " and no temporaries"
     fullest = f" Most is in use during kernel {kernels[busiest][0]}." * (len(kernels) > 1)
-    return [*blocks, Heading("Memory"), Paragraph([f"{parts}.{fullest}"]), chart]
+    return [*blocks, doc.Heading("Memory"), doc.Paragraph([f"{parts}.{fullest}"]), chart]

@@ -14,19 +14,8 @@ from nbgrad.report.record import Record
 from nbgrad.report.run import Run, Seconds
 from nbgrad.report.timing import Timing
 from nbgrad.report.views import charts
-from nbgrad.report.views.document import (
-    Block,
-    Heading,
-    Paragraph,
-    Span,
-    Table,
-    Text,
-    Tone,
-    counted,
-    quiet,
-    shortened,
-    strong,
-)
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Text, Tone, counted, note, omitted, quiet, shortened, strong
 from nbgrad.report.views.figures import timing_text
 from nbgrad.report.views.graphs import EXCHANGE_TONE, exchange_title
 from nbgrad.report.views.phases import phases_of
@@ -36,17 +25,19 @@ def _times(sizes: Sequence[int]) -> str:
     return "×".join(map(str, sizes)) or "scalar"
 
 
-def _whole_bytes(run: Run, node: Node) -> int:
-    return math.prod(run.measure(node.argument(Collective).shape, run.scalars)) * node.dtype.itemsize
+def _whole_bytes(run: Run, nodes: Sequence[Node]) -> int:
+    """The size of the whole tensors that an exchange gives parts of."""
+    shapes = (run.measure(node.argument(Collective).shape, run.scalars) for node in nodes)
+    return sum(math.prod(shape) * node.dtype.itemsize for shape, node in zip(shapes, nodes, strict=True))
 
 
 def bytes_sent(run: Run, exchanges: Sequence[Exchange]) -> int:
-    """By each device, in one launch."""
+    """What each device sends in these exchanges, in one launch."""
     assert run.group
-    return sum(one.bytes_sent(sum(_whole_bytes(run, x) for x in one.outputs), run.group.size) for one in exchanges)
+    return sum(exchange.bytes_sent(_whole_bytes(run, exchange.outputs), run.group.size) for exchange in exchanges)
 
 
-def where_tensors_live(run: Run, most: int) -> list[Block]:
+def where_tensors_live(run: Run, most: int) -> list[doc.Block]:
     """The inputs, the results and whatever the user named, with the largest kept if there are too many."""
     graph, origins, splits = run.schedule.graph, run.origins, run.schedule.splits
     named = {graph.nodes[at]: at for at in splits if origins.name_at(at)}
@@ -58,21 +49,11 @@ def where_tensors_live(run: Run, most: int) -> list[Block]:
     for at in shown:
         name, split, shape = origins.name_at(at), splits[at], shapes[at]
         kind = "an input" if graph.nodes[at].op is Op.INPUT else f"the {origins.operation_at(at)}"
-        lying = Span(f"split along axis {split.axis}", Tone.GREEN) if split else quiet("replicated")
-        rows.append(
-            [
-                [strong(shortened(name, 40)) if name else quiet(kind)],
-                [_times(shape)],
-                [lying],
-                [_parts(shape, split)],
-            ]
-        )
-    blocks: list[Block] = [
-        Heading("Where each tensor lives"),
-        Table(["", "shape", "", "each device has"], "<<<<", rows),
-    ]
-    rest = counted(len(listed) - len(shown), "smaller tensor")
-    return blocks + [Paragraph([quiet(f"{rest} left out.")])] * (len(shown) < len(listed))
+        lying = doc.Span(f"split along axis {split.axis}", Tone.GREEN) if split else quiet("replicated")
+        label = strong(shortened(name, 40)) if name else quiet(kind)
+        rows.append([[label], [_times(shape)], [lying], [_parts(shape, split)]])
+    table = doc.Table(["", "shape", "", "each device has"], "<<<<", rows)
+    return [doc.Heading("Where each tensor lives"), table, *omitted(len(listed) - len(shown), "smaller tensor")]
 
 
 def _parts(shape: tuple[int, ...], split: Split | None) -> str:
@@ -84,47 +65,41 @@ def _parts(shape: tuple[int, ...], split: Split | None) -> str:
     return ", then ".join(_times((*shape[: split.axis], length, *shape[split.axis + 1 :])) for length in lengths)
 
 
-def what_moves(run: Run, first_kernel: int, most: int) -> list[Block]:
+def what_moves(run: Run, first_kernel: int, most: int) -> list[doc.Block]:
     """Each exchange, with its reason. `first_kernel` is the number that the report gives the schedule's first."""
     exchanges = run.schedule.exchanges
     if not exchanges:
-        return [Heading("What moves"), Paragraph(["Nothing: each device computes its parts from its own."])]
+        return [doc.Heading("What moves"), doc.Paragraph(["Nothing: each device computes its parts from its own."])]
     shown = sorted(sorted(range(len(exchanges)), key=lambda at: -bytes_sent(run, exchanges[at : at + 1]))[:most])
     rows: list[list[Text]] = []
     for exchange in map(exchanges.__getitem__, shown):
-        largest = max(range(len(exchange.outputs)), key=lambda at: _whole_bytes(run, exchange.outputs[at]))
+        largest = max(range(len(exchange.outputs)), key=lambda at: _whole_bytes(run, [exchange.outputs[at]]))
         why = run.origins.explain(exchange.reasons[largest])
         others = f" It travels with {counted(len(exchange.outputs) - 1, 'other')}, so that they share one wait."
-        rows.append(
-            [
-                [quiet(f"after {first_kernel + exchange.before - 1}" if exchange.before else "first")],
-                _name(run, exchange),
-                [show_bytes(bytes_sent(run, [exchange]))],
-                [shortened(why, 300), quiet(others * (len(exchange.outputs) > 1))],
-            ]
-        )
-    blocks: list[Block] = [Heading("What moves"), Table(["", "exchange", "each sends", "why"], "<<>~", rows)]
-    rest = counted(len(exchanges) - len(shown), "smaller exchange")
-    return blocks + [Paragraph([quiet(f"{rest} left out.")])] * (len(shown) < len(exchanges))
+        when = f"after {first_kernel + exchange.before - 1}" if exchange.before else "first"
+        reason: Text = [shortened(why, 300), quiet(others * (len(exchange.outputs) > 1))]
+        rows.append([[quiet(when)], _name(run, exchange), [show_bytes(bytes_sent(run, [exchange]))], reason])
+    table = doc.Table(["", "exchange", "each sends", "why"], "<<>~", rows)
+    return [doc.Heading("What moves"), table, *omitted(len(exchanges) - len(shown), "smaller exchange")]
 
 
 def _name(run: Run, exchange: Exchange) -> Text:
     way = ""
     if exchange.collective.name == "all_reduce":
-        is_small = sum(_whole_bytes(run, node) for node in exchange.outputs) <= SMALL_BYTES
+        is_small = _whole_bytes(run, exchange.outputs) <= SMALL_BYTES
         way = " direct" if is_small else " by MPI" if run.group and run.group.ranks else " ring"
     return [strong(exchange_title(exchange), EXCHANGE_TONE), quiet(way)]
 
 
 def _samples(record: Record, run: Run) -> list[Seconds]:
-    return run.repeats or [one.seconds for one in record.launches if one.run is run and one.seconds]
+    return run.repeats or [launch.seconds for launch in record.launches if launch.run is run and launch.seconds]
 
 
-def device_by_device(record: Record, most: int) -> list[Block]:
+def device_by_device(record: Record, most: int) -> list[doc.Block]:
     """A launch of each schedule, the one that took the median time, with every device on one clock."""
-    lanes: dict[str, list[charts.Stretch]] = {}
+    lanes: dict[str, list[charts.Interval]] = {}
     legend: dict[str, Tone] = {}
-    now, numbers = 0.0, {one.run: at - one.step for at, one in reversed(list(enumerate(record.kernels)))}
+    now, numbers = 0.0, {kernel.run: at - kernel.step for at, kernel in reversed(list(enumerate(record.kernels)))}
     for run in record.runs:
         if not (samples := sorted(_samples(record, run), key=lambda seconds: seconds.elapsed)):
             continue
@@ -141,12 +116,12 @@ def device_by_device(record: Record, most: int) -> list[Block]:
             elif span.kind == "exchange":
                 title, tone, label = "exchange, and its wait", EXCHANGE_TONE, span.name.replace("_", "-")
             legend[title] = tone
-            lanes.setdefault(span.lane, []).append(charts.Stretch(span.start, span.seconds, tone, label))
+            lanes.setdefault(span.lane, []).append(charts.Interval(span.start, span.seconds, tone, label))
         now += seconds.elapsed
-    return [Heading("Device by device"), charts.timeline(lanes, legend, max(2 * most // max(len(lanes), 1), 10))]
+    return [doc.Heading("Device by device"), charts.timeline(lanes, legend, max(2 * most // max(len(lanes), 1), 10))]
 
 
-def exchange_times(record: Record, most: int) -> list[Block]:
+def exchange_times(record: Record, most: int) -> list[doc.Block]:
     found = [
         (Timing.of(times), run, exchange)
         for run in record.runs
@@ -164,5 +139,5 @@ def exchange_times(record: Record, most: int) -> list[Block]:
         for timing, run, exchange in found
         if timing.median >= slowest
     ]
-    note = quiet("An exchange's time includes the wait for the last device to reach it.")
-    return [Heading("Exchanges"), Table(["", "of", "each sends", "time"], "<~>>", rows), Paragraph([note])] * bool(rows)
+    caveat = note("An exchange's time includes the wait for the last device to reach it.")
+    return [doc.Heading("Exchanges"), doc.Table(["", "of", "each sends", "time"], "<~>>", rows), caveat] * bool(rows)

@@ -7,37 +7,17 @@ import textwrap
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from nbgrad.report.views.document import (
-    Bar,
-    Block,
-    Columns,
-    Details,
-    Document,
-    Facts,
-    Heading,
-    Headline,
-    Inline,
-    Listing,
-    Paragraph,
-    Picture,
-    Span,
-    Table,
-    Text,
-    Tone,
-    joined,
-    quiet,
-    strong,
-)
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import MARKS, Text, joined, quiet, strong
 
 _INDENT, _BAR, _WIDTH = "  ", 8, 110
-_MARKS = {"+": Tone.GREEN, "-": Tone.RED, ">": Tone.ORANGE}
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 
 
-def as_text(document: Document, in_colour: bool = False) -> str:
+def as_text(document: doc.Document, in_colour: bool = False) -> str:
     """A document's text, without its pictures.
 
-    >>> print(as_text([Table(["name", "size"], "<>", [[["a"], ["1"]], [["beta"], ["1024"]]])]))
+    >>> print(as_text([doc.Table(["name", "size"], "<>", [[["a"], ["1"]], [["beta"], ["1024"]]])]))
     name  size
     a        1
     beta  1024
@@ -46,11 +26,11 @@ def as_text(document: Document, in_colour: bool = False) -> str:
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip("\n")
 
 
-def _spell(part: Inline, in_colour: bool = False) -> str:
-    if isinstance(part, Bar):
+def _spell(part: doc.Inline, in_colour: bool = False) -> str:
+    if isinstance(part, doc.Bar):
         filled = round(_BAR * min(part.share, 1))
-        return _spell(Span("━" * filled, part.tone), in_colour) + " " * (_BAR - filled)
-    span = Span(part) if isinstance(part, str) else part
+        return _spell(doc.Span("━" * filled, part.tone), in_colour) + " " * (_BAR - filled)
+    span = doc.Span(part) if isinstance(part, str) else part
     text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], span.text)  # the user's text must not steer the terminal
     codes = ["1"] * span.is_strong + ([str(span.tone.terminal)] if span.tone else [])
     return f"\x1b[{';'.join(codes)}m{text}\x1b[0m" if in_colour and codes and text else text
@@ -60,40 +40,40 @@ def _width(text: Text) -> int:
     return sum(len(_spell(part)) for part in text)
 
 
-def _lines(document: Document) -> Iterator[Text]:
+def _lines(document: doc.Document) -> Iterator[Text]:
     for block, following in zip_longest(document, document[1:]):
-        if not (isinstance(block, Heading) and isinstance(following, Picture)):  # it would be left over nothing
+        if not (isinstance(block, doc.Heading) and isinstance(following, doc.Picture)):  # it would be left over nothing
             yield from _block_lines(block)
 
 
-def _block_lines(block: Block) -> Iterator[Text]:
+def _block_lines(block: doc.Block) -> Iterator[Text]:
     match block:
-        case Headline():
-            facts: list[Text] = [[strong(one.value, one.tone), f" {one.label}".rstrip()] for one in block.figures]
+        case doc.Headline():
+            facts: list[Text] = [[strong(value, tone), f" {label}".rstrip()] for value, label, tone in block.figures]
             yield from (joined(facts, quiet(" · ")), [])
-        case Heading():
+        case doc.Heading():
             yield from ([], [strong(block.title)])
-        case Paragraph():
+        case doc.Paragraph():
             yield block.text
-        case Facts():
+        case doc.Facts():
             width = max((len(label) for label, _ in block.rows), default=0)
             for label, text in block.rows:
                 yield [quiet(label.ljust(width + 2)), *text]
-        case Table():
+        case doc.Table():
             yield from (*_table_lines(block), [])
-        case Listing():
+        case doc.Listing():
             for line in block.lines:
-                yield [Span(line.mark and f"{line.mark} ", _MARKS.get(line.mark)), *line.spans]
-        case Details() if block.is_open or block.is_open_in_text:
+                yield [doc.Span(line.mark and f"{line.mark} ", MARKS.get(line.mark)), *line.spans]
+        case doc.Details() if block.is_open or block.is_open_in_text:
             yield from ([], block.title, *([_INDENT, *line] for line in _lines(block.blocks)), [])
-        case Details():
+        case doc.Details():
             yield [quiet("▸ "), *block.title]
-        case Columns():
+        case doc.Columns():
             for column in block.columns:
                 yield from _lines(column)
 
 
-def _table_lines(table: Table) -> Iterator[Text]:
+def _table_lines(table: doc.Table) -> Iterator[Text]:
     """Prose that would make the table too wide goes under its row."""
     rows = [[[quiet(title)] for title in table.titles], *table.rows]
     widths = [max(_width(row[column]) for row in rows) for column in range(len(table.titles))]
@@ -106,6 +86,7 @@ def _table_lines(table: Table) -> Iterator[Text]:
             if column not in below:
                 cells.append([padding, *text] if table.alignment[column] == ">" else [*text, padding])
         yield joined(cells, "  ")
-        for column in below if number else ():
-            for line in textwrap.wrap("".join(map(_spell, row[column])), _WIDTH - 4):
-                yield [2 * _INDENT, quiet(line)]
+        if number:  # the titles of those columns are left out
+            for column in below:
+                for line in textwrap.wrap("".join(map(_spell, row[column])), _WIDTH - 4):
+                    yield [2 * _INDENT, quiet(line)]

@@ -8,21 +8,8 @@ from nbgrad.compile.ir.matrix import WARP
 from nbgrad.compile.ir.size import largest
 from nbgrad.devices.simulator.traffic import Traffic
 from nbgrad.report.kernels import KernelLaunch
-from nbgrad.report.views.document import (
-    Block,
-    CodeLine,
-    Details,
-    Listing,
-    Paragraph,
-    Span,
-    Table,
-    Text,
-    Tone,
-    code,
-    counted,
-    quiet,
-    strong,
-)
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Text, Tone, code, counted, quiet, strong
 
 _WARP_TONES = (Tone.BLUE, Tone.GREEN, Tone.ORANGE, Tone.PURPLE, Tone.TEAL, Tone.RED)
 #: The most of an array that is drawn, and the most arrays.
@@ -31,20 +18,21 @@ _ROWS, _COLUMNS, _MAPS = 8, 24, 8
 _TOLERATED = 1.25
 
 
-def threads_fold(kernel: KernelLaunch, is_open: bool) -> list[Block]:
+def threads_fold(kernel: KernelLaunch, is_open: bool) -> list[doc.Block]:
     """Nothing, unless the simulator ran the kernel."""
     if not (traffic := kernel.traffic):
         return []
     grids = kernel.call.kernel.grids
-    launches = ", then ".join(f"{counted(math.prod(one.blocks), 'block')} of {one.threads}" for one in grids)
+    launches = ", then ".join(f"{counted(math.prod(grid.blocks), 'block')} of {grid.threads}" for grid in grids)
     rows: list[list[Text]] = [
-        [[code(one.array.name)], [_kind(one)], [f"{one.requests:,}"], _cost(one), _verdict(one)] for one in traffic
+        [[code(access.array.name)], [_kind(access)], [f"{access.requests:,}"], _cost(access), _verdict(access)]
+        for access in traffic
     ]
-    blocks: list[Block] = [Table(["array", "access", "warp requests", "cost", ""], "<<>><", rows)]
-    for one in [one for one in traffic if one.threads][:_MAPS]:
-        caption = [code(one.array.name), quiet(f": the first thread of block 0 to {one.verb} each element")]
-        blocks += [Paragraph(caption), thread_map(one)]
-    return [Details([strong("threads"), quiet(f"  {launches}")], blocks, is_open)]
+    blocks: list[doc.Block] = [doc.Table(["array", "access", "warp requests", "cost", ""], "<<>><", rows)]
+    for access in [access for access in traffic if access.threads][:_MAPS]:
+        caption = [code(access.array.name), quiet(f": the first thread of block 0 to {access.verb} each element")]
+        blocks += [doc.Paragraph(caption), thread_map(access)]
+    return [doc.Details([strong("threads"), quiet(f"  {launches}")], blocks, is_open)]
 
 
 def _kind(traffic: Traffic) -> str:
@@ -57,12 +45,12 @@ def _cost(traffic: Traffic) -> Text:
 
 def _verdict(traffic: Traffic) -> Text:
     if traffic.waste <= _TOLERATED:
-        return [Span("no bank conflicts" if traffic.is_shared else "coalesced", Tone.GREEN)]
+        return [doc.Span("no bank conflicts" if traffic.is_shared else "coalesced", Tone.GREEN)]
     problem = "-way bank conflicts" if traffic.is_shared else "× the sectors that would do"
     return [strong(f"{traffic.waste:.3g}{problem}", Tone.ORANGE)]
 
 
-def thread_map(traffic: Traffic) -> Listing:
+def thread_map(traffic: Traffic) -> doc.Listing:
     """A corner of the array, with a thread's number for each element. Each warp has a colour."""
     shape = traffic.array.shape
     width = largest(shape[-1]) if len(shape) > 1 else _COLUMNS * 2 // 3
@@ -73,10 +61,10 @@ def thread_map(traffic: Traffic) -> Listing:
     for row in rows[:_ROWS]:
         threads = (traffic.threads.get(row * width + column) for column in columns[:_COLUMNS])
         cells = [
-            quiet("   ·") if thread is None else Span(f"{thread:4}", _WARP_TONES[thread // WARP % len(_WARP_TONES)])
+            quiet("   ·") if thread is None else doc.Span(f"{thread:4}", _WARP_TONES[thread // WARP % len(_WARP_TONES)])
             for thread in threads
         ]
         lines.append(
-            CodeLine([quiet(f"{row * width + columns[0]:>6}:"), *cells, *[quiet(" …")] * (len(columns) > _COLUMNS)])
+            doc.CodeLine([quiet(f"{row * width + columns[0]:>6}:"), *cells, *[quiet(" …")] * (len(columns) > _COLUMNS)])
         )
-    return Listing(lines + [CodeLine([quiet("     ⋮")])] * (len(rows) > _ROWS))
+    return doc.Listing(lines + [doc.CodeLine([quiet("     ⋮")])] * (len(rows) > _ROWS))

@@ -12,24 +12,13 @@ from nbgrad.devices.buffer import show_bytes
 from nbgrad.report.events import events
 from nbgrad.report.kernels import KernelLaunch, Row
 from nbgrad.report.lifetimes import bytes_in_use
-from nbgrad.report.origins import Line
+from nbgrad.report.origins import SourceLine
 from nbgrad.report.record import Record
 from nbgrad.report.timing import show_seconds
 from nbgrad.report.views import charts
-from nbgrad.report.views.document import (
-    Bar,
-    Block,
-    Columns,
-    Document,
-    Heading,
-    Paragraph,
-    Table,
-    Text,
-    Tone,
-    quiet,
-    shortened,
-)
-from nbgrad.report.views.figures import headline, show_count, show_share, timing_text
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Text, Tone, note, quiet, shortened
+from nbgrad.report.views.figures import headline, share_bar, show_count, show_share, timing_text
 from nbgrad.report.views.graphs import EXCHANGE_TONE
 from nbgrad.report.views.kernels import NOTHING_RAN, left_out, row_name, row_speed
 from nbgrad.report.views.listings import coloured
@@ -46,7 +35,7 @@ ORDERS: dict[str, Callable[[Row], float]] = {
     "launches": lambda row: -len(row.launches),
 }
 _EVENT_TONES = {"compile": Tone.TEAL, "copy": Tone.GREY, "run": Tone.BLUE, "exchange": EXCHANGE_TONE}
-_ROWS, _LINES, _STRETCHES, _MOST_STEPS = 30, 12, 150, 2000
+_ROWS, _LINES, _INTERVALS, _MOST_STEPS = 30, 12, 150, 2000
 
 
 class Timings:
@@ -56,77 +45,77 @@ class Timings:
         self.record, self.rows = record, record.rows()
         self.phases = {run: phases_of(run) for run in record.runs}
         self.tones = {row: self.phases[row.kernel.run][row.kernel.step].value for row in self.rows}
-        self._charts: dict[float, Document] = {}
+        self._charts: dict[float, doc.Document] = {}
 
-    def view(self, detail: float = 1.0, order: str = "time") -> Document:
+    def view(self, detail: float = 1.0, order: str = "time") -> doc.Document:
         record, rows = self.record, self.rows
         exchanges = exchange_times(record, max(round(_LINES * detail), 4))
         if not rows:
-            return [*device_by_device(record, _STRETCHES), *exchanges] if exchanges else NOTHING_RAN
+            return [*device_by_device(record, _INTERVALS), *exchanges] if exchanges else NOTHING_RAN
         if record.timing() is None:
-            return [headline(record), Paragraph([quiet("Only code that runs on a real device has timings.")])]
+            return [headline(record), note("Only code that runs on a real device has timings.")]
         if detail not in self._charts:
-            self._charts[detail] = self._draw(max(round(_STRETCHES * detail), 10))
+            self._charts[detail] = self._draw(max(round(_INTERVALS * detail), 10))
         table = _table(rows, self.tones, order, max(round(_ROWS * detail), 4))
-        lines = _lines(record, rows)
-        return [headline(record), *self._charts[detail], *exchanges, *lines, Heading(f"Kernels, by {order}"), *table]
+        by_kernel = [doc.Heading(f"Kernels, by {order}"), *table]
+        return [headline(record), *self._charts[detail], *exchanges, *_lines(record, rows), *by_kernel]
 
-    def _draw(self, most: int) -> Document:
+    def _draw(self, most: int) -> doc.Document:
         legend = {phase.title: phase.value for phases in self.phases.values() for phase in phases}
         roofline, memory = _roofline(self.rows, self.tones, most // 3), _memory(self.record)
         if any(run.group for run in self.record.runs):
             in_turn = device_by_device(self.record, most)
         else:
             legend = legend if len(legend) > 1 else {"run": Tone.BLUE}
-            in_turn = [Heading("Kernel by kernel"), _kernel_by_kernel(self.rows, self.tones, legend, most)]
+            in_turn = [doc.Heading("Kernel by kernel"), _kernel_by_kernel(self.rows, self.tones, legend, most)]
         return [
             *_as_it_happened(self.record, most),
             *in_turn,
-            Columns([[Heading("Roofline"), roofline], [Heading("Memory in use"), memory]]),
+            doc.Columns([[doc.Heading("Roofline"), roofline], [doc.Heading("Memory in use"), memory]]),
         ]
 
 
-def _as_it_happened(record: Record, most: int) -> list[Block]:
-    lanes: dict[str, list[charts.Stretch]] = {}
+def _as_it_happened(record: Record, most: int) -> list[doc.Block]:
+    lanes: dict[str, list[charts.Interval]] = {}
     kinds = set()
     for event in events(record):
-        stretch = charts.Stretch(event.start, event.seconds, _EVENT_TONES[event.kind], event.name)
-        lanes.setdefault(event.lane, []).append(stretch)
+        interval = charts.Interval(event.start, event.seconds, _EVENT_TONES[event.kind], event.name)
+        lanes.setdefault(event.lane, []).append(interval)
         kinds.add(event.kind)
     if not lanes or (kinds == {"run"} and len(record.launches) == 1):  # it would only repeat the next chart
         return []
     legend = {kind: tone for kind, tone in _EVENT_TONES.items() if kind in kinds}
-    return [Heading("As it first ran"), charts.timeline(lanes, legend, most)]
+    return [doc.Heading("As it first ran"), charts.timeline(lanes, legend, most)]
 
 
-def _kernel_by_kernel(rows: Sequence[Row], tones: dict[Row, Tone], legend: dict[str, Tone], most: int) -> Block:
-    lanes: dict[str, list[charts.Stretch]] = {}
+def _kernel_by_kernel(rows: Sequence[Row], tones: dict[Row, Tone], legend: dict[str, Tone], most: int) -> doc.Block:
+    lanes: dict[str, list[charts.Interval]] = {}
     for row, start in zip(rows, accumulate((row.seconds for row in rows), initial=0.0), strict=False):
-        stretch = charts.Stretch(start, row.seconds, tones[row], f"{row.number} {row.kernel.name}")
-        lanes.setdefault(row.kernel.device, []).append(stretch)
+        interval = charts.Interval(start, row.seconds, tones[row], f"{row.number} {row.kernel.name}")
+        lanes.setdefault(row.kernel.device, []).append(interval)
     return charts.timeline(lanes, legend, most)
 
 
-def _table(rows: Sequence[Row], tones: dict[Row, Tone], order: str, most: int) -> list[Block]:
+def _table(rows: Sequence[Row], tones: dict[Row, Tone], order: str, most: int) -> list[doc.Block]:
     total, shown = sum(row.seconds for row in rows) or 1e-9, sorted(rows, key=ORDERS[order])[:most]
     cells: list[list[Text]] = [
         [
             [quiet(str(row.number))],
             row_name(row),
             timing_text(row.timing) if row.timing else [],
-            [f"{show_share(row.seconds / total)} ", Bar(row.seconds / total, tones[row])],
+            share_bar(row.seconds / total, tones[row]),
             [show_count(row.kernel.flops)],
             [show_bytes(row.kernel.bytes)],
-            [(speed := row_speed(row)).rate.value, quiet(f" {speed.rate.label}")],
-            [show_share(speed.share)],
+            row_speed(row).rate_text,
+            [show_share(row_speed(row).share)],
         ]
         for row in shown
     ]
     titles = ["#", "kernel", "time", "of the total", "flops", "bytes", "speed", "of limit"]
-    return [Table(titles, "><>>>>>>", cells), *left_out(rows, shown, timings=True)]
+    return [doc.Table(titles, "><>>>>>>", cells), *left_out(rows, shown, timings=True)]
 
 
-def _roofline(rows: Sequence[Row], tones: dict[Row, Tone], most: int) -> Block:
+def _roofline(rows: Sequence[Row], tones: dict[Row, Tone], most: int) -> doc.Block:
     total, limits = sum(row.seconds for row in rows) or 1e-9, row_speed(rows[0])
     points = [
         charts.Point(str(row.number), row.flops / row.bytes, row_speed(row).flops, row.seconds / total, tones[row])
@@ -136,7 +125,7 @@ def _roofline(rows: Sequence[Row], tones: dict[Row, Tone], most: int) -> Block:
     return charts.roofline(points, limits.most_flops, limits.most_bytes)
 
 
-def _memory(record: Record) -> Block:
+def _memory(record: Record) -> doc.Block:
     in_use, kernels = {run: bytes_in_use(run) for run in record.runs}, record.kernels
     size = -(-len(kernels) // _MOST_STEPS)
     batches = [kernels[start : start + size] for start in range(0, len(kernels), size)]
@@ -144,7 +133,7 @@ def _memory(record: Record) -> Block:
     return charts.memory_chart(seconds, [max(in_use[x.run][x.step] for x in batch) for batch in batches])
 
 
-def _line_to_blame(kernel: KernelLaunch) -> Line | None:
+def _line_to_blame(kernel: KernelLaunch) -> SourceLine | None:
     """Where its largest reduction was written or, if it has none, its result."""
     call, origins = kernel.call, kernel.run.origins
     members = [node for node in walk(call.outputs, stop=call.inputs.__contains__) if node not in call.inputs]
@@ -153,9 +142,9 @@ def _line_to_blame(kernel: KernelLaunch) -> Line | None:
     return next(filter(None, map(origins.line_at, positions)), None)
 
 
-def _lines(record: Record, rows: Sequence[Row]) -> list[Block]:
-    seconds: dict[Line, float] = {}
-    launches: Counter[Line] = Counter()
+def _lines(record: Record, rows: Sequence[Row]) -> list[doc.Block]:
+    seconds: dict[SourceLine, float] = {}
+    launches: Counter[SourceLine] = Counter()
     for row in rows:
         if line := _line_to_blame(row.kernel):
             seconds[line] = seconds.get(line, 0) + row.seconds
@@ -167,10 +156,10 @@ def _lines(record: Record, rows: Sequence[Row]) -> list[Block]:
             coloured(shortened(line.text, 64), "python"),
             [f"{launches[line]:,}"],
             [show_seconds(seconds[line])],
-            [f"{show_share(seconds[line] / total)} ", Bar(seconds[line] / total)],
+            share_bar(seconds[line] / total),
         ]
         for line in sorted(sorted(seconds, key=seconds.__getitem__, reverse=True)[:_LINES])
     ]
-    note = quiet("A kernel that fuses several lines counts for the one with its reduction, or else with its result.")
-    heading = Heading("ONNX nodes" if seconds and all(line.is_node for line in seconds) else "Python lines")
-    return [heading, Table(["", "", "kernels", "time", "of the total"], "<<>>>", cells), Paragraph([note])]
+    rule = note("A kernel that fuses several lines counts for the one with its reduction, or else with its result.")
+    heading = doc.Heading("ONNX nodes" if seconds and all(line.is_node for line in seconds) else "Python lines")
+    return [heading, doc.Table(["", "", "kernels", "time", "of the total"], "<<>>>", cells), rule]

@@ -11,23 +11,9 @@ from nbgrad.compile.ir.node import Role
 from nbgrad.compile.opts.apply import Opt
 from nbgrad.report.kernels import KernelLaunch, Row
 from nbgrad.report.timing import show_seconds
+from nbgrad.report.views import document as doc
 from nbgrad.report.views.charts import attempts_chart
-from nbgrad.report.views.document import (
-    Block,
-    CodeLine,
-    Document,
-    Facts,
-    Figure,
-    Headline,
-    Listing,
-    Paragraph,
-    Span,
-    Text,
-    Tone,
-    chip,
-    joined,
-    quiet,
-)
+from nbgrad.report.views.document import Text, Tone, chip, joined, quiet
 from nbgrad.report.views.figures import Speed, show_ratio
 from nbgrad.report.views.kernels import row_speed
 from nbgrad.report.views.listings import listing
@@ -47,10 +33,10 @@ def _kind(loop: Loop) -> str:
     return {Role.PARALLEL: "plain", Role.REDUCING: "summed", Role.ORDERED: "in order"}[loop.axis.role]
 
 
-def axes_view(kernel: Kernel) -> Facts:
+def axes_view(kernel: Kernel) -> doc.Facts:
     """Each stage's loops, outermost first, coloured by how they run."""
     if isinstance(kernel, Custom):
-        return Facts([("axes", [quiet("Its loops are written by hand, so it takes no opts. Edit them instead.")])])
+        return doc.Facts([("axes", [quiet("Its loops are written by hand, so it takes no opts. Edit them instead.")])])
     rows: list[tuple[str, Text]] = []
     for stage in kernel.stages:
         chips = [
@@ -59,25 +45,25 @@ def axes_view(kernel: Kernel) -> Facts:
         inside = [[quiet(f"inside {stage.within.name}")]] if stage.within else []
         rows.append((stage.name if len(kernel.stages) > 1 else "axes", joined(chips + inside) or [quiet("none")]))
     used = {_kind(loop) for stage in kernel.stages for loop in stage.loops}
-    legend = [[Span("●", tone), quiet(f" {kind}")] for kind, tone in _KINDS.items() if kind in used]
-    return Facts([*rows, ("", joined(legend, "   "))])
+    legend = [[doc.Span("●", tone), quiet(f" {kind}")] for kind, tone in _KINDS.items() if kind in used]
+    return doc.Facts([*rows, ("", joined(legend, "   "))])
 
 
-def speed_view(row: Row, first: Attempt | None, timings: bool = True) -> Headline:
+def speed_view(row: Row, first: Attempt | None, timings: bool = True) -> doc.Headline:
     kernel = row.kernel
-    figures = [Figure(kernel.name, f"kernel {row.number}")]
+    figures = [doc.Figure(kernel.name, f"kernel {row.number}")]
     if timings and (timing := row.timing):
         speed, is_alone = row_speed(row), len(kernel.run.schedule.calls) == 1
         caches = "warm" if is_alone else "in its schedule"
-        figures += [Figure(show_seconds(timing.median), f"{timing.plus_or_minus}, {caches}".strip(", "))]
+        figures += [doc.Figure(show_seconds(timing.median), f"{timing.plus_or_minus}, {caches}".strip(", "))]
         figures += [speed.rate, speed.against_limit]
         if first and first.seconds:
             ratio, tone = show_ratio(first.seconds, timing.median)
-            figures.append(Figure(ratio, "as at first" if ratio.startswith("about") else "than at first", tone))
-    return Headline(figures)
+            figures.append(doc.Figure(ratio, "as at first" if ratio.startswith("about") else "than at first", tone))
+    return doc.Headline(figures)
 
 
-def attempts_view(kernel: KernelLaunch, attempts: Sequence[Attempt], current: int) -> Document:
+def attempts_view(kernel: KernelLaunch, attempts: Sequence[Attempt], current: int) -> doc.Document:
     if not all(attempt.seconds for attempt in attempts):
         return []
     speeds = [Speed.of(kernel.flops, kernel.bytes, attempt.seconds, kernel.run.setup) for attempt in attempts]
@@ -85,18 +71,18 @@ def attempts_view(kernel: KernelLaunch, attempts: Sequence[Attempt], current: in
     return [attempts_chart([x.share * limit / 1e9 for x in speeds], limit / 1e9, speeds[0].rate.label, current)]
 
 
-def flag_view(row: Row, is_only: bool) -> Block:
+def flag_view(row: Row, is_only: bool) -> doc.Block:
     """The flags that give a kernel its opts, to copy."""
     flags = f'--opt "{row.kernel.opts}"' + f" --kernel {row.number}" * (not is_only)
-    return Listing([CodeLine([Span(flags, is_code=True)])], wraps=True)
+    return doc.Listing([doc.CodeLine([doc.Span(flags, is_code=True)])], wraps=True)
 
 
 def saved_view(
     row: Row, is_only: bool, timings: bool = True, first: Attempt | None = None, whole: bool = False
-) -> Document:
+) -> doc.Document:
     """What stays in the notebook: the speed, the formula and the opts. The `whole` has the loops too."""
     kernel = row.kernel
-    blocks: list[Block] = [
+    blocks: list[doc.Block] = [
         speed_view(row, first, timings),
         listing(kernel.formula, "python", 30),
         *([] if isinstance(kernel.call.kernel.formula, Custom) else [flag_view(row, is_only)]),
@@ -104,5 +90,5 @@ def saved_view(
     return [*blocks, axes_view(kernel.call.kernel.optimised), listing(kernel.loops, "python")] if whole else blocks
 
 
-def progress_view(tried: int, best: Attempt) -> Document:
-    return [Paragraph([f"Searching: {tried} tried, the best {show_seconds(best.seconds)}, alone and warm."])]
+def progress_view(tried: int, best: Attempt) -> doc.Document:
+    return [doc.Paragraph([f"Searching: {tried} tried, the best {show_seconds(best.seconds)}, alone and warm."])]

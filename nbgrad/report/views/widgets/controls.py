@@ -9,13 +9,14 @@ from nbgrad.devices.cpu.host import usable_cores
 from nbgrad.devices.registry import KINDS, open_device
 from nbgrad.report.checking import check_rows
 from nbgrad.report.kernels import KernelLaunch
-from nbgrad.report.origins import Line
+from nbgrad.report.origins import SourceLine
 from nbgrad.report.record import Record
 from nbgrad.report.run import Run, Setup
+from nbgrad.report.views import document as doc
 from nbgrad.report.views.comparison import code_differences
-from nbgrad.report.views.document import Document, Facts, Figure, Headline, shortened
+from nbgrad.report.views.document import shortened
 from nbgrad.report.views.figures import headline, show_ratio
-from nbgrad.report.views.kernels import Wishes, by_importance, check_notices, kernel_levels, line_view, opt_chips
+from nbgrad.report.views.kernels import ViewOptions, by_importance, check_notices, kernel_levels, line_view, opt_chips
 from nbgrad.report.views.widgets.panel import Panel, fill
 
 _RECIPE, _NONE, _SEARCH, _GIVEN = "recipe", "no opts", "search", "as given"
@@ -57,7 +58,7 @@ class KernelControls(Panel):
         # No control changes the fusion, so a kernel keeps its number.
         return self.record.kernels[int(self.kernel.value)]
 
-    def _lines(self) -> list[tuple[str, Line | str]]:
+    def _lines(self) -> list[tuple[str, SourceLine | str]]:
         lines = self.chosen.lines[:_MOST_CHOICES]
         return [("choose one to highlight", ""), *((f"{x.number}: {shortened(x.text, 60)}", x) for x in lines)]
 
@@ -82,10 +83,10 @@ class KernelControls(Panel):
         self.record, figures = record, list(headline(record).figures)
         if before and (after := record.timing()):
             ratio, tone = show_ratio(before.median, after.median)
-            figures.insert(2, Figure(ratio, "as before" if ratio.startswith("about") else "than before", tone))
+            figures.insert(2, doc.Figure(ratio, "as before" if ratio.startswith("about") else "than before", tone))
         new = self.chosen
-        opts = Facts([("before", opt_chips(old.call.kernel.opts)), ("now", opt_chips(new.call.kernel.opts))])
-        summary: Document = [Headline(figures), *check_notices(verdicts), opts]
+        opts = doc.Facts([("before", opt_chips(old)), ("now", opt_chips(new))])
+        summary: doc.Document = [doc.Headline(figures), *check_notices(verdicts), opts]
         with self.unwatched():
             self.line.index = 0
         fill(self.result, lambda detail: [*summary, *code_differences(old, new, round(200 * detail))])
@@ -94,7 +95,7 @@ class KernelControls(Panel):
         with self.unwatched():
             self.line.options = self._lines()
             self.line.index = 0
-        fill(self.result, lambda detail: kernel_levels(self.chosen, Wishes(), round(400 * detail), is_alone=True))
+        fill(self.result, lambda detail: kernel_levels(self.chosen, ViewOptions(), round(400 * detail), is_alone=True))
 
     def highlight(self) -> None:
         if not self.line.value:

@@ -10,7 +10,8 @@ import ipywidgets
 
 from nbgrad.devices.device import Unavailable
 from nbgrad.report.run import CannotRun
-from nbgrad.report.views.document import Document, Paragraph, Tone, quiet, shortened
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Tone, note, shortened
 from nbgrad.report.views.html import View, as_html, fitted
 from nbgrad.tensor.realize import shared
 
@@ -93,14 +94,14 @@ class Panel:
     def complain(self, error: Exception) -> None:
         is_refusal = isinstance(error, ValueError | CannotRun | Unavailable)
         message = str(error) if is_refusal else f"{type(error).__name__}: {error}"
-        self.say([Paragraph([shortened(message, 1000)], Tone.RED)])
+        self.say([doc.Paragraph([shortened(message, 1000)], Tone.RED)])
 
-    def say(self, document: Document) -> None:
+    def say(self, document: doc.Document) -> None:
         self.status.value = as_html(document) if document else ""
 
     @contextmanager
     def busy(self, doing: str) -> Iterator[None]:
-        self.say([Paragraph([quiet(f"{doing}…")])])
+        self.say([note(f"{doing}…")])
         yield
         self.say([])
 

@@ -14,8 +14,9 @@ from nbgrad.compile.target import Options
 from nbgrad.report.checking import largest_difference, results_of
 from nbgrad.report.record import Record, time_in_turns
 from nbgrad.report.timing import show_seconds
+from nbgrad.report.views import document as doc
 from nbgrad.report.views.comparison import code_differences
-from nbgrad.report.views.document import Document, Figure, Headline, Paragraph, Tone, code, counted, quiet
+from nbgrad.report.views.document import Tone, code, counted, quiet
 from nbgrad.report.views.figures import show_ratio
 from nbgrad.report.views.rewrites import Rewrite, step_view
 from nbgrad.report.views.widgets.panel import Panel, Widget, fill
@@ -85,27 +86,27 @@ class Stepper(Panel):
 
 
 def _without(options: Options, rule: str) -> Options:
-    others = tuple(one for one in options.rules if one.__name__ != rule)
+    others = tuple(user_rule for user_rule in options.rules if user_rule.__name__ != rule)
     if others != options.rules:  # any opts were given for the kernels that the rule made
         return replace(options, rules=others, opts=())
     return replace(options, without=options.without | {rule})
 
 
-def worth_view(record: Record, rule: str) -> Document:
+def worth_view(record: Record, rule: str) -> doc.Document:
     """What switching a rule off does to the speed, the results and the code."""
     kept = record.under(lambda run: run.setup)
     without = record.under(lambda run: run.setup._replace(options=_without(run.setup.options, rule)))
     time_in_turns([kept, without])
     old, new = kept.kernels, without.kernels
-    lines = [sum(row.kernel.source.count("\n") for row in one.rows()) for one in (kept, without)]
-    figures = [Figure(f"{lines[0]:,} → {lines[1]:,}", "lines of source")]
+    lines = [sum(row.kernel.source.count("\n") for row in version.rows()) for version in (kept, without)]
+    figures = [doc.Figure(f"{lines[0]:,} → {lines[1]:,}", "lines of source")]
     if len(old) != len(new):
-        figures.append(Figure(f"{len(old):,} → {len(new):,}", "kernels"))
+        figures.append(doc.Figure(f"{len(old):,} → {len(new):,}", "kernels"))
     if (before := kept.timing()) and (after := without.timing()):
         ratio, tone = show_ratio(before.median, after.median)
-        figures.insert(0, Figure(ratio, f"{show_seconds(before.median)} → {show_seconds(after.median)}", tone))
+        figures.insert(0, doc.Figure(ratio, f"{show_seconds(before.median)} → {show_seconds(after.median)}", tone))
     if (error := largest_difference(results_of(kept, True), results_of(without, True))) is not None:
-        figures.append(Figure(f"{error:.2g}", "largest change in a result"))
+        figures.append(doc.Figure(f"{error:.2g}", "largest change in a result"))
     changed = [pair for pair in zip(old, new, strict=False) if pair[0].source != pair[1].source]
-    title = Paragraph(["Without ", code(rule), quiet(f": {counted(len(changed), 'kernel')} changed")], Tone.ORANGE)
-    return [title, Headline(figures), *(code_differences(*changed[0], 80) if changed else [])]
+    title = doc.Paragraph(["Without ", code(rule), quiet(f": {counted(len(changed), 'kernel')} changed")], Tone.ORANGE)
+    return [title, doc.Headline(figures), *(code_differences(*changed[0], 80) if changed else [])]

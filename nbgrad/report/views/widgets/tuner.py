@@ -14,8 +14,9 @@ from nbgrad.compile.opts.apply import Opt, parse_opts, show_opts
 from nbgrad.compile.opts.legal import legal_opts
 from nbgrad.report.kernels import Row
 from nbgrad.report.record import Record
-from nbgrad.report.views.document import Document, Paragraph, Tone
-from nbgrad.report.views.kernels import LEVELS, level_fold
+from nbgrad.report.views import document as doc
+from nbgrad.report.views.document import Tone
+from nbgrad.report.views.kernels import LEVELS, level_details
 from nbgrad.report.views.tuning import Attempt, attempts_view, axes_view, progress_view, saved_view
 from nbgrad.report.views.widgets.foreground import executing
 from nbgrad.report.views.widgets.panel import Panel, Widget, fill
@@ -28,7 +29,7 @@ _REDRAW_SECONDS = 0.7
 
 
 class Tuner(Panel):
-    def __init__(self, record: Record, row: Row, save: Callable[[Document], None]) -> None:
+    def __init__(self, record: Record, row: Row, save: Callable[[doc.Document], None]) -> None:
         """`save` replaces the output that stays in the notebook."""
         super().__init__()
         self.first, self.first_row, self.save = record, row, save
@@ -135,7 +136,7 @@ class Tuner(Panel):
         else:
             pin(formula, device, self.opts)
             notice = "Pinned. Until Python restarts, this formula at these sizes has these opts in place of the recipe."
-            self.say([Paragraph([notice], Tone.GREEN)])
+            self.say([doc.Paragraph([notice], Tone.GREEN)])
         self._enable(True)
 
     def start_search(self) -> None:
@@ -157,7 +158,7 @@ class Tuner(Panel):
 
     def _found_nothing(self) -> None:
         self.show()
-        self.say([Paragraph(["The search found nothing faster."], Tone.GREY)])
+        self.say([doc.Paragraph(["The search found nothing faster."], Tone.GREY)])
 
     def _best_found(self) -> tuple[Opt, ...]:
         kernel, run = self.tuned.kernel, self.tuned.kernel.run
@@ -180,8 +181,8 @@ class Tuner(Panel):
             found.append(Attempt(*result))
             self.attempts.append(found[-1])
 
-    def _code(self, detail: float) -> Document:
-        folds = (level_fold(self.tuned.kernel, level, round(300 * detail), level == "loops") for level in LEVELS[1:])
+    def _code(self, detail: float) -> doc.Document:
+        folds = (level_details(self.tuned.kernel, level, round(300 * detail), level == "loops") for level in LEVELS[1:])
         return [block for blocks in folds for block in blocks]
 
     def close(self) -> None:
