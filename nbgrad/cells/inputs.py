@@ -29,10 +29,10 @@ def tensors_mentioned(codes: Iterable[CodeType], namespace: Mapping[str, object]
 
 
 def realise_random_inputs(tensors: Iterable[Tensor], namespace: Mapping[str, object], before: int) -> None:
-    """Realise the named draws, recorded before a tick, that these tensors are made from.
+    """Realise the named random draws that these tensors are made from, if their serial numbers are below `before`.
 
-    A draw is computed from random bits alone, as `Tensor.randn(3) * 0.1` is. What is computed from a named draw, or
-    from data, or by a reduction, is work that the cell should fuse.
+    A draw is a value computed from random bits alone, as `Tensor.randn(3) * 0.1` is. A value that is computed from a
+    named draw, from data or by a reduction is the cell's own work, and is left lazy so that it can be fused.
     """
     named = {tensor._value for _, tensor in named_tensors(namespace)}
     random: set[Value] = set()

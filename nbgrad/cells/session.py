@@ -18,6 +18,8 @@ MOST_CELLS = 64
 
 @dataclass
 class _CellState:
+    """One execution of a cell. Its `endings` are the callbacks that free its reports and close its widgets."""
+
     execution: object
     endings: list[Callable[[], None]] = field(default_factory=list)
 
@@ -34,7 +36,7 @@ class Session:
 
     @contextmanager
     def running(self, shell: Any, source: str) -> Iterator[list[Callable[[], None]]]:
-        """Give a list for what will clear up after the running cell, and then clear up after its last execution.
+        """Give a list for the running cell's clean-up callbacks. On leaving, call those of its previous execution.
 
         JupyterLab and VS Code say which cell is running. Elsewhere, a cell is known by its source.
         """

@@ -36,7 +36,10 @@ class Showing:
         self.has_widgets = is_notebook and self.timings and not flags.static
 
     def record_of(self, cell: Cell, session: Session) -> Record | None:
-        """What a cell ran or, if it ran nothing, what computed its tensors before: compiled as the flags ask."""
+        """The record to show for a cell, compiled as the flags ask.
+
+        It is what the cell launched or, if it launched nothing, the record of the magic that computed its tensors.
+        """
         flags = self.flags
         if cell.record.launches:
             record = self.kept(cell.record)
@@ -58,6 +61,7 @@ class Showing:
         return record
 
     def keep(self, report: object) -> None:
+        """Assign a report to the variable that `-o` names."""
         if self.flags.output:
             self.names[self.flags.output] = report
 
@@ -68,7 +72,7 @@ class Showing:
         return Setup(device, self.flags.target or device.target, chosen.options, chosen.threads)
 
     def kept(self, record: Record) -> Record:
-        """A report that keeps its inputs until the cell runs again."""
+        """Have a record release its inputs when the cell runs again."""
         self.endings.append(record.release)
         return record
 
@@ -81,7 +85,7 @@ class Showing:
         return ViewOptions(self.flags.show, self.timings, verdicts, self.flags.kernel)
 
     def checked(self, record: Record, view: View, prefix: str = "") -> View:
-        """A view, under what `--check` found."""
+        """A view, preceded by what `--check` found."""
         verdicts = self.view_options(record).verdicts
         notices = [replace(notice, text=[prefix, *notice.text]) for notice in check_notices(verdicts)]
         return lambda detail: [*notices, *view(detail)]

@@ -1,4 +1,4 @@
-"""Pays, while the extension loads, for what would otherwise make the first cell slow."""
+"""Does the one-time loading while the extension loads, so that the first cell is not slow."""
 
 from __future__ import annotations
 

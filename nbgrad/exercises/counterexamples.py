@@ -38,7 +38,7 @@ _PLAIN = (1, 2, 3, 0, -1, -2, -3, 0.5, 4, 5, -7, 10)
 
 
 class FaultKind(Enum):
-    """The ways to be wrong, the gravest first, each with its lesson."""
+    """The ways in which a rule can be wrong, the most serious first. Each value is the explanation that is shown."""
 
     VALUE = "The two sides are different numbers."
     DOMAIN = "One side is NaN or infinite where the other is not: an operand is outside what the equation holds for."
@@ -166,7 +166,7 @@ def _firings(
 
 
 class _Trial:
-    """One firing, on many values."""
+    """Tests one firing of a rule, which is an expression and its replacement, on many input values."""
 
     def __init__(self, firing: Firing, names: Sequence[str], tolerance: float | None) -> None:
         nodes = walk(firing)
@@ -259,7 +259,7 @@ class _Trial:
         return faults
 
     def _shrunk(self, values: list[Array], fault: FaultKind, sort: str, special: bool) -> list[Array]:
-        """Tensors that are wrong in the same way, with a 0 or a 1 wherever the value does not matter."""
+        """Shrink a counterexample: replace each element by 0 or 1 wherever it still fails in the same way."""
         if self.is_elementwise or sum(array.size for array in values) > _MOST_SHRUNK:
             return values
         for flat in (array.reshape(-1) for array in values):
@@ -310,7 +310,7 @@ def _draw(sort: str, dtype: DType, count: int, random: np.random.Generator) -> A
 
 
 def _oddness(values: Array) -> Array:
-    """Least for the numbers that a person would try first."""
+    """A score that is lowest for the numbers that a person would try first, such as 1 and 2."""
     wide = values.astype(np.float64)
     size = np.abs(np.log2(np.where(np.isfinite(wide) & (wide != 0), np.abs(wide), 1.5)))
     return np.asarray(size + 4 * (wide != np.rint(wide)) + np.signbit(wide) + np.isinf(wide))

@@ -1,4 +1,4 @@
-"""Sets an edited copy of a generated kernel against the original, on the data that the original was given.
+"""Compares an edited copy of a generated kernel with the original, on the data that the original was given.
 
 Both run in the same way, in the same process, so their times can be compared.
 """
@@ -45,7 +45,7 @@ _TURNS, _TURN_SECONDS = 3, 0.05
 
 
 def language_of(kernel: KernelLaunch) -> str:
-    """Raises CannotRun, with what to do instead, for a kernel that cannot be edited."""
+    """The language of a kernel's source. Raises CannotRun, with what to do instead, if it cannot be edited."""
     target = kernel.call.kernel.target
     if kernel.call.kernel.binary.is_raw:
         raise CannotRun(f"{kernel.name} is raw source already. Edit the cell that defines it.")
@@ -67,6 +67,7 @@ def entries_of(kernel: KernelLaunch) -> list[Entry]:
 
 
 def _original(kernel: KernelLaunch, code: Code, seconds: float | None) -> RawLaunch:
+    """The generated kernel as a launch of raw source, so that it runs just as the edit will."""
     compiled = kernel.call.kernel
     arguments = []
     for number, array in enumerate(compiled.loops.arrays):
@@ -94,7 +95,7 @@ def _value(variable: Node, number: Number, language: str) -> bytes:
 def _edited(
     kernel: KernelLaunch, original: RawLaunch, code: Code, blocks: Sequence[Triple], threads: Sequence[Triple]
 ) -> RawLaunch:
-    """Its functions may have other names and grids, but must take the same arguments."""
+    """The launch of the edited source. Its functions may have other names and grids, but the same parameters."""
     entries, signatures = entries_of(kernel), signatures_in(code.text, code.language)
     if len(signatures) != len(entries):
         raise KernelFailure(

@@ -1,6 +1,7 @@
 """Finds expressions that a rule fires on: small random ones, or the parts of an example.
 
-A rule is only a function, so what it waits for has to be guessed. The operations and numbers in its code are the clue.
+A rule is an ordinary function, with no pattern to read. So the random expressions are built from the operations and
+numbers that its code mentions.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ _CAST_FROM = (FLOAT32, FLOAT64, FLOAT16, INT32, UINT32, INT8, BOOL)
 
 
 def random_firings(rule: UserRule, dtype: DType) -> list[Firing]:
-    """The smallest first. The same rule always gets the same ones."""
+    """Random expressions that a rule fires on, each with its replacement, the smallest first. The seed is fixed."""
     ops, numbers = _clues(rule)
     maker = _Maker(dtype, ops, numbers)
     firings: dict[Node, Node | None] = {}
@@ -87,6 +88,7 @@ def example_firings(
 
 
 def _clues(rule: UserRule) -> tuple[list[Op], list[Number]]:
+    """The operations and the numbers that a rule's code mentions."""
     assert isinstance(rule.function, FunctionType)
     read = _named_by(rule.function)
     functions = [thing for thing in (rule.function, *read) if isinstance(thing, FunctionType)]
@@ -134,6 +136,8 @@ def _takes(op: Op, dtype: DType) -> bool:
 
 
 class _Maker:
+    """Generates random, well-typed expressions out of given operations and numbers."""
+
     def __init__(self, dtype: DType, ops: Sequence[Op], numbers: Sequence[Number]) -> None:
         self.random, self.dtype, self.ops, self.numbers = random.Random(0), dtype, ops, numbers
         self.made: list[Node] = []  # the parts of the expression so far, which it may use again

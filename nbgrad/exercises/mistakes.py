@@ -19,6 +19,8 @@ _MAP_ROWS, _MAP_COLUMNS, _LISTED = 16, 32, 4
 
 @dataclass(frozen=True, eq=False)
 class OutputCheck:
+    """One output beside its expected values. `wrong` is a mask of the elements that differ."""
+
     name: str
     found: Array
     expected: Array
@@ -31,7 +33,7 @@ class OutputCheck:
         return not self.problem and not self.wrong.any()
 
     def blocks(self) -> list[doc.Block]:
-        """Nothing, if it is right."""
+        """Where the output is wrong, and the likely cause. There are no blocks if it is right."""
         if self.problem:
             return [doc.Paragraph([code(self.name), f" {self.problem}"])]
         if self.is_right:
@@ -142,6 +144,7 @@ def _digits(found: float, expected: float) -> tuple[str, str]:
 
 
 def _places(wrong: Array) -> Iterator[str]:
+    """A sentence on where the wrong elements lie, if they form a pattern."""
     if wrong.sum() < 2 and wrong.ndim != 1:
         return
     if wrong.ndim == 2 and wrong.sum() > 2:

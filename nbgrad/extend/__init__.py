@@ -1,1 +1,4 @@
-"""What users add to the compiler: their own rewrite `rules`, `backends`, and kernels written as `raw` source."""
+"""What users add to the compiler: rewrite `rules`, `backends`, and kernels written as `raw` source.
+
+`signatures` reads a raw kernel's parameters, and `method` adds `Tensor.custom_kernel`.
+"""

@@ -1,4 +1,4 @@
-"""A back end that a user writes: how to spell a kernel, and how to make that text a function. The rest is a device."""
+"""A back end that a user writes: a renderer, and a way to make its source a function. nbgrad supplies the device."""
 
 from __future__ import annotations
 
@@ -42,6 +42,8 @@ class Backend(Spelling):
 
 
 class _Added:
+    """The device of a user's back end."""
+
     is_timed, has_values, toolchain = False, True, None
 
     def __init__(self, backend: Backend, name: str) -> None:

@@ -1,4 +1,4 @@
-"""Running a kernel that the user wrote in Python."""
+"""`Tensor.custom_kernel`, which runs a kernel that the user wrote in Python."""
 
 # mypy: disable-error-code="misc"
 from __future__ import annotations

@@ -41,6 +41,7 @@ _MOST_THREADS = 256
 
 
 def speaks(device: object, language: str) -> bool:
+    """Whether a device runs source in this language."""
     return str(device).partition(":")[0] == LANGUAGES[language]
 
 
@@ -54,7 +55,10 @@ def code_of(text: str, language: str, device: str | None) -> Code:
 
 
 def compile_source(code: Code, functions: Sequence[str], is_isolated: bool, target: Target | None = None) -> str:
-    """Raise CompileError, or say why it was compiled and cannot be run, if so. NVRTC needs no GPU."""
+    """Compile some source, and raise CompileError if that fails.
+
+    Gives "" if it can run here, and otherwise the reason why not: NVRTC compiles CUDA without a GPU.
+    """
     try:
         child.build(code, tuple(functions), is_isolated)
     except Unavailable as problem:
@@ -206,7 +210,7 @@ def _with_structs_joined(arguments: Sequence[Argument]) -> list[Argument]:
 
 
 def _with_adapter(code: Code, signature: Signature) -> Code:
-    """With a function that takes its arguments as the CPU's runner gives them: arrays, a status word, then values."""
+    """Add a function that unpacks the CPU runner's arguments (arrays, a status word, values) and calls the kernel."""
     arrays = [parameter for parameter in signature.parameters if parameter.is_array]
     slots = [*arrays, None, *(parameter for parameter in signature.parameters if not parameter.is_array)]
     lines = [f"define void @{signature.name}.adapter(ptr %arguments, i64 %first, i64 %last, ptr %scratch) {{"]
@@ -223,7 +227,7 @@ def _with_adapter(code: Code, signature: Signature) -> Code:
 def record(
     launch: RawLaunch, inputs: Sequence[Tensor], outputs: Sequence[Tensor], grad_fxn: GradientFunction | None = None
 ) -> list[Tensor]:
-    """The outputs after a launch, which is lazy like any other operation."""
+    """Record a launch in the graph, lazily like any other operation, and give its outputs."""
     if not all(math.prod(entry.blocks) for entry in launch.entries) or not any(map(Tensor.numel, outputs)):
         return [output.clone() for output in outputs]
     arrays = [

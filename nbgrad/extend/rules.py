@@ -1,4 +1,4 @@
-"""The decorator that makes a function one of the compiler's rules, for a `with` block or for the session."""
+"""A user's rewrite rule, which is in force inside a `with` block or for the whole session."""
 
 from __future__ import annotations
 

@@ -1,7 +1,13 @@
-"""The record of what was compiled and run, and the checks and figures that come of it. `views` draws them.
+"""Reports: what a block of code compiled and ran, with the checks and measurements that are made from that.
 
-`capture` makes a `report`, behind which a `record` watches launches. Launches of one executable from one place share a
-`run`, which can be compiled and timed again. `kernels` describes each kernel launched, `origins` names things as the
-user's program does, and `timing` sums up samples. `checking` compares kernels with the interpreter, by way of
-`kernel_check`, `simulated_check` and `bisection`, and `roofline` measures what the device can do.
+A `Report` is what the user holds. Three types lie behind it:
+
+- a `Record` lists every launch that was observed, in order;
+- a `Run` is one compiled schedule with its inputs, which the launches of a loop share, and which can be timed again;
+- a `KernelLaunch` is one kernel of one launch.
+
+`capture` makes a report. `origins` maps the compiler's nodes back to the user's names and lines, `timing` summarises
+samples, `events` makes a timeline, `lifetimes` follows each buffer, and `roofline` measures the device's limits.
+`checking` compares kernels with the interpreter, by way of `kernel_check`, `simulated_check` and `bisection`. The
+package `views` draws it all.
 """

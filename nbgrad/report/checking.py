@@ -18,7 +18,7 @@ _CHUNK = 1 << 20
 
 
 def check_rows(rows: Sequence[Row]) -> dict[int, KernelCheck]:
-    """For each row, by its number, how the first of its launches did. The others run the same code."""
+    """Check the first launch of each row, since the others run the same code. The keys are the rows' numbers."""
     steps: dict[Run, set[int]] = {}
     for row in rows:
         if not row.kernel.run.has_values:
@@ -29,10 +29,11 @@ def check_rows(rows: Sequence[Row]) -> dict[int, KernelCheck]:
 
 
 def results_of(record: Record, is_shared: bool) -> Results | None:
-    """What a report's work gives when it is launched again, or None if it cannot be.
+    """Launch a record's work again and read its results, or give None if that cannot be done.
 
-    Reports of one captured graph are shared: they have the same schedules, and read the same buffers. Of any other
-    report only the last schedule counts, and only if it left its inputs as they were.
+    `is_shared` says that the records being compared are one captured graph under several setups. They then read the
+    same buffers, and every schedule's results can be compared. Otherwise only the last schedule counts, and only if it
+    did not overwrite its inputs.
     """
     runs = record.runs if is_shared else [launch.run for launch in record.launches[-1:]]
     if not runs or any(not run.has_values or (run.memory.overwritten and not is_shared) for run in runs):
@@ -50,7 +51,9 @@ def results_of(record: Record, is_shared: bool) -> Results | None:
 
 
 def largest_difference(expected: Results | None, found: Results | None) -> float | None:
-    """None if they differ in shape. NaNs and infinities that agree make no difference, and others an infinite one.
+    """The largest absolute difference between two sets of results, or None if one is missing or the shapes differ.
+
+    NaNs and infinities that agree count as no difference, and those that disagree as an infinite one.
 
     >>> largest_difference([np.array([1.0, np.nan, np.inf])], [np.array([1.5, np.nan, np.inf])])
     0.5

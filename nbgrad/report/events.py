@@ -24,7 +24,7 @@ def events(record: Record) -> list[Event]:
 
 
 def _events(record: Record) -> Iterator[Event]:
-    """A launch knows when it finished, so its steps are laid out before that."""
+    """A launch records when it finished, so its steps are placed backwards from then."""
     seen = set()
     for run, _, finished, seconds in record.launches:
         if seconds is None:

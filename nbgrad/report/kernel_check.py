@@ -46,7 +46,10 @@ _Shapes = Mapping[str, tuple[int, ...]]  # of a kernel's outputs, by name
 
 @dataclass(frozen=True)
 class KernelCheck:
-    """`error` and `tolerance` are those of the element with the largest error: among those that fail, if any do."""
+    """The result of comparing one kernel with the interpreter or the simulator.
+
+    `error` and `tolerance` are those of the worst element: of the failing ones, if there are any.
+    """
 
     passed: bool
     error: float
@@ -71,6 +74,8 @@ class KernelCheck:
 
 
 class _Sample(NamedTuple):
+    """Some elements of one output, by flat index, with the values that they should have and their error bounds."""
+
     output: int
     elements: Array
     expected: Estimate
@@ -139,6 +144,7 @@ def _rerun(executable: Executable, step: int, buffers: dict[Node, Buffer], scala
 
 
 def _judge(call: Call, buffers: dict[Node, Buffer], variables: dict[str, Number]) -> KernelCheck:
+    """Compare the outputs of a call that has just run with the interpreter's or, if hand-written, the simulator's."""
     measure, formula = measuring(variables), call.kernel.formula
 
     def read(node: Node) -> Array:
@@ -238,6 +244,7 @@ def _worst(samples: list[_Sample], found: Sequence[Array]) -> tuple[bool, float,
 
 
 def _first_wrong(call: Call, inputs: dict[Node, Array], variables: dict[str, Number], samples: list[_Sample]) -> str:
+    """The first opt or pass after which interpreting the kernel gives a wrong value, or else `source`."""
     base = None if call.base is None else inputs[call.base]
     with unlogged():
         for name, program in levels_of(call.kernel):

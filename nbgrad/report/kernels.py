@@ -126,7 +126,7 @@ class KernelLaunch:
         return {array.name: origins.name(node) or origins.mention(node) for array, node in pairs}
 
     def rewrite_log(self) -> RewriteLog:
-        """Compile it again, and record how."""
+        """Compile the kernel again, and log each rewrite."""
         return self.run.rewrite_log_of(frozenset({self.step}))
 
     def __repr__(self) -> str:
@@ -135,7 +135,7 @@ class KernelLaunch:
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """All the launches of one kernel from the same lines. `number` is where the first is in `report.kernels`."""
+    """A row of a report's table: the launches of one kernel from the same lines. `number` is the first one's."""
 
     number: int
     launches: list[KernelLaunch]
@@ -154,7 +154,7 @@ class Row:
 
     @cached_property
     def seconds(self) -> float:
-        """Of all its launches together; 0 if they were not run."""
+        """The time of all its launches together, or 0 if they were not run."""
         medians: dict[object, float] = {}
         total = 0.0
         for kernel in self.launches:
@@ -165,12 +165,12 @@ class Row:
 
     @cached_property
     def timing(self) -> Timing | None:
-        """Of one launch."""
+        """The time of one launch."""
         distinct = {_measurement(kernel): kernel for kernel in self.launches}
         samples = [sample for kernel in distinct.values() for sample in kernel.samples]
         return Timing.of(samples) if samples else None
 
 
 def _measurement(kernel: KernelLaunch) -> object:
-    """What launches have in common if they share their samples."""
+    """A key that is equal for launches with the same samples: those of a repeated run share its repeats."""
     return (kernel.run, kernel.step) if kernel.run.repeats else kernel

@@ -1,4 +1,4 @@
-"""Where each of a schedule's buffers lies, and from which kernel to which."""
+"""Buffer liveness, for the charts of memory: each buffer's address, and the kernels during which it is live."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ class BufferKind(Enum):
 
 
 class Lifetime(NamedTuple):
+    """A buffer, and the first and last of the schedule's kernels during which it is live."""
+
     label: str
     kind: BufferKind
     offset: int  # as if the launch's buffers were laid end to end
@@ -28,7 +30,7 @@ class Lifetime(NamedTuple):
 
 
 def peak_bytes(run: Run) -> int:
-    """What a launch holds: its inputs, its results, and one block that all the temporaries share."""
+    """The memory that a launch holds: its inputs, its results, and the arena that all the temporaries share."""
     return sum(run.input_bytes) + sum(run.memory.allocations)
 
 
@@ -57,7 +59,7 @@ def lifetimes(run: Run) -> list[Lifetime]:
 
 
 def bytes_in_use(run: Run) -> list[int]:
-    """During each kernel. A value that is written over another counts once."""
+    """The live bytes during each kernel. A value that is written in place over another counts once."""
     changes = [0] * (len(run.schedule.calls) + 1)
     counted_until: dict[int, int] = {}
     for buffer in sorted(lifetimes(run), key=lambda buffer: (buffer.first, buffer.kind is not BufferKind.INPUT)):

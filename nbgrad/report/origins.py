@@ -1,4 +1,8 @@
-"""Speaks of a schedule's nodes in the terms of the user's program: its names, its methods and its lines."""
+"""Maps a schedule's nodes back to the user's program: its variables, its tensor methods and its lines.
+
+A *position* is a node's index in the graph as it was recorded, before any rewriting. Each position has an `Origin`, and
+`Schedule.origins` gives the positions that each rewritten node stands for.
+"""
 
 from __future__ import annotations
 
@@ -68,7 +72,7 @@ def operation_of(origin: Origin) -> str:
 
 
 class Provenance:
-    """What each part of one schedule came from."""
+    """Where each node of one schedule came from. `recorded` has the origin of each position."""
 
     def __init__(self, schedule: Schedule, recorded: Sequence[Origin], scope: UserScope) -> None:
         self.schedule, self.recorded, self.scope = schedule, recorded, scope
@@ -91,7 +95,10 @@ class Provenance:
 
     @cached_property
     def _shared_movement(self) -> set[int]:
-        """Movement that several lines asked for, as `x @ a` and `x @ b` both expand x. It tells no kernel's lines."""
+        """The positions of movement operations that several lines share, which say nothing about a kernel's lines.
+
+        `x @ a` and `x @ b` both expand x, and hash-consing makes those one node.
+        """
         asked: dict[Node, list[int]] = {}
         for position, node in enumerate(self.schedule.graph.nodes):
             if node.op in (Op.RESHAPE, Op.PERMUTE, Op.EXPAND):
@@ -102,7 +109,7 @@ class Provenance:
         return self.scope.names.get(self._origin_at(position).serial)
 
     def call_at(self, position: int) -> object:
-        """What the positions that one call in the user's code recorded have in common."""
+        """A key that is equal for all the positions that one call in the user's code recorded."""
         origin = self._origin_at(position)
         return id(origin.source), origin.offset
 
@@ -118,7 +125,7 @@ class Provenance:
 
     @cached_property
     def _inner(self) -> set[tuple[object, Node]]:
-        """The nodes that a call made and went on to compute with, as softmax does its maximum."""
+        """The intermediate results of each call, such as the maximum inside a softmax."""
         return {
             (self.call_at(position), stored_form(operand))
             for position, node in enumerate(self.schedule.graph.nodes)
@@ -159,6 +166,7 @@ class Provenance:
         return operation + (f" on {self.scope.place(line)}" if line else "")
 
     def explain(self, reason: Reason) -> str:
+        """The sentence that says why fusion stored a node, with the user's names in it."""
         reader = "its reader" if reason.reader is None else self.mention(reason.reader, by_name=False)
         it = self.mention(reason.it)
         if reason.template.startswith("{it}") and self.name(reason.it) is None:

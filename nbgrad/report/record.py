@@ -1,4 +1,4 @@
-"""A record: the launches that were watched, in order, and the same work compiled or timed again."""
+"""A record: the launches that were observed, in order, and the same work compiled or timed again."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _ENOUGH_ROUNDS, _ENOUGH_SECONDS = 5, 0.04
 
 
 class Record:
-    """What lies behind a `Report`. Launches of one executable from one place share a `Run`."""
+    """The data behind a `Report`. Launches of one executable from one place in the user's code share a `Run`."""
 
     def __init__(self, scope: UserScope | None = None) -> None:
         self.scope = scope or UserScope()
@@ -34,6 +34,7 @@ class Record:
         return list(self._runs.values())
 
     def observe(self, launched: Launched) -> None:
+        """Add a launch. The runtime calls this after each one, inside `observing(record.observe)`."""
         executable = launched.plan.executable
         if not executable.binary.steps and not executable.binary.exchanges:
             return
@@ -68,7 +69,7 @@ class Record:
         return list(rows.values())
 
     def timing(self) -> Timing | None:
-        """Of all the kernels together, or None if some were not run."""
+        """The time of all the kernels together, or None if some were not timed."""
         repeated = Counter(launch.run for launch in self.launches if launch.run.repeats)
         others = [launch.seconds for launch in self.launches if not launch.run.repeats]
         if not self.launches or None in others:
@@ -78,7 +79,7 @@ class Record:
         return Timing.of([once + sum(parts) for parts in zip(*totals, strict=False)] or [once])
 
     def under(self, change: Callable[[Run], Setup]) -> Record:
-        """A new report of the same work, in which each run has the setup that `change` gives it. Nothing is run."""
+        """A new record of the same work, in which each run has the setup that `change` gives it. Nothing is run."""
         other = Record(self.scope)
         other._runs = {key: run.under(change(run)) for key, run in self._runs.items()}
         runs = dict(zip(self.runs, other._runs.values(), strict=True))
@@ -100,7 +101,7 @@ class Record:
         raise IllegalOpt(f"{problem}. Choose one with --kernel: {listed}.")
 
     def with_opts(self, row: Row, opts: str) -> Record:
-        """A new report in which these opts replace those of one kernel."""
+        """A new record in which these opts replace those of one kernel."""
         steps: dict[Run, dict[int, str]] = {run: dict(run.setup.options.opts) for run in self.runs}
         for kernel in row.launches:
             steps[kernel.run][kernel.step] = opts
@@ -110,7 +111,10 @@ class Record:
 
 
 def time_in_turns(records: Sequence[Record], times: int | None = REPEATS) -> None:
-    """Repeat several reports, a round of each in turn, so that a change in the machine's load falls on them all."""
+    """Time several records in interleaved rounds, so that a change in the machine's load affects them all alike.
+
+    A run that the user's code launched twice or more has its samples already, and is skipped.
+    """
     runs = []
     for record in records:
         timed = Counter(launch.run for launch in record.launches if launch.seconds)

@@ -1,4 +1,4 @@
-"""A device's limits, measured with kernels of our own making: the most arithmetic, and the most memory traffic."""
+"""A device's limits for the roofline model: peak arithmetic and peak bandwidth, measured with generated kernels."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _best_yet(measure: Callable[[Device, int], float], device: Device, threads: 
 
 
 def peak_flops(device: Device, threads: int, repeats: int = 5) -> float:
-    """Products are summed in registers, in enough chains to hide the latency."""
+    """Time FMAs on registers alone, in enough independent chains to hide their latency."""
     target = device.target
     chains = 12 if target.gpu or target.registers > 16 else 10  # or most factors would be loaded, which slows it
     lanes, tasks = target.vector_bytes // 4, 32 * (target.cores if target.gpu else threads)
@@ -64,6 +64,7 @@ def peak_flops(device: Device, threads: int, repeats: int = 5) -> float:
 
 
 def peak_bandwidth(device: Device, threads: int, repeats: int = 2) -> float:
+    """Time the sum of an array that is too large for the caches."""
     count = _STREAMED_BYTES // 4
     # On a GPU each thread sums a column of its own, so that nothing is timed but the loads.
     shape = (256, count // 256) if device.target.has_threads else (count,)

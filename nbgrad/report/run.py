@@ -1,7 +1,8 @@
-"""A executable as the user's code launched it, with all that is needed to compile and time it again.
+"""A run: an executable that the user's code launched, with all that is needed to compile and time it again.
 
-A run holds buffers, never values or tensors, so keeping one changes no later memory plan. It never writes to those
-buffers: what it launches again goes to scratch outputs.
+A run holds buffers, and never tensors or their values. A buffer is donated only if nothing else refers to its value, so
+holding one of those would change the memory plan of later launches. A run never writes to its buffers: when it launches
+again, the results go to scratch outputs.
 """
 
 from __future__ import annotations
@@ -52,9 +53,10 @@ class Setup(NamedTuple):
 
 
 class Seconds(NamedTuple):
-    """How long one launch took: each of its kernels, and all of its copies.
+    """How long one launch took: each of its kernels, and all of its copies together.
 
-    Of a launch on several devices, those and the `exchanges` are the first local device's, and `spans` has them all.
+    For a launch on several devices, `kernels`, `copies` and `exchanges` are those of this process's first device, and
+    `spans` has the steps of every device.
     """
 
     kernels: tuple[float, ...]
@@ -69,7 +71,10 @@ class Seconds(NamedTuple):
         return max(span.start + span.seconds for span in self.spans) - min(span.start for span in self.spans)
 
     def laid_out(self, run: Run, start: float) -> list[Span]:
-        """Its steps, from `start` on. One device's launch has no clock readings, so its steps go back to back."""
+        """The launch's steps on a timeline that begins at `start`.
+
+        A launch on one device records only durations, so its steps are placed back to back.
+        """
         if self.spans:
             shift = start - min(span.start for span in self.spans)
             return [span._replace(start=span.start + shift) for span in self.spans]
@@ -85,6 +90,7 @@ class Seconds(NamedTuple):
 
     @staticmethod
     def of(plan: Plan, seconds: Sequence[float]) -> Seconds:
+        """Sort the time of each of a plan's commands into kernels, copies and exchanges."""
         timed = list(zip(plan.script.commands, seconds, strict=True))
         copies = sum(took for command, took in timed if not isinstance(command, Dispatch))
         found = Seconds(tuple(took for command, took in timed if isinstance(command, Dispatch)), copies)
@@ -95,6 +101,8 @@ class Seconds(NamedTuple):
 
 
 class Run:
+    """One schedule with its setup and its latest inputs. `repeats` has the times of the launches made to measure it."""
+
     def __init__(self, launched: Launched, scope: UserScope) -> None:
         plan, executable = launched.plan, launched.plan.executable
         self.setup = Setup(executable.device, executable.device.target, executable.options, executable.threads)
@@ -116,7 +124,7 @@ class Run:
         self._pins_seen = 0
 
     def under(self, setup: Setup) -> Run:
-        """The same graph and inputs, compiled in another way."""
+        """A copy of this run, with the same graph and inputs, that is compiled under another setup."""
         other = copy.copy(self)
         other.repeats = []
         if setup == self.setup:
@@ -146,6 +154,7 @@ class Run:
 
     @cached_property
     def memory(self) -> MemoryPlan[Node]:
+        """The memory plan of the user's launch, by node."""
         homes = self.schedule.homes
         results = [homes[position] for position in self.kept if position in homes]
         return self.schedule.plan_memory(results, self.donated, len(self.input_bytes))
@@ -167,7 +176,7 @@ class Run:
 
     @property
     def scratch_plan(self) -> Plan:
-        """A plan that writes over no input."""
+        """A plan for these same kernels that donates no input, so that it can be launched any number of times."""
         if (executable := self.executable) is None:
             raise CannotRun(f"code for {self.setup.target.name} is shown, not run.")
         if self._scratch_plan is None or self._pins_seen != pins.changes:
@@ -191,25 +200,27 @@ class Run:
         return Seconds.of(launch.plan, outcome), launch.results
 
     def measure(self, sizes: Iterable[Size], scalars: Sequence[Number]) -> tuple[int, ...]:
+        """The values that symbolic sizes have in a launch with these scalars."""
         return measuring(name_values(self.schedule.graph.variables, scalars))(sizes)
 
     @cached_property
     def rewrite_log(self) -> RewriteLog:
-        """The steps of a second compilation, so that they are there even if the first came from a cache.
+        """Every rewrite from graph to source. The graph is compiled again, since the launch may have used the cache.
 
-        Like the first, it makes each kernel once, however many layers use it.
+        A kernel that several layers share is logged once.
         """
         first = {call.kernel.source: step for step, call in reversed(list(enumerate(self.schedule.calls)))}
         return self.rewrite_log_of(frozenset(first.values()))
 
     def rewrite_log_of(self, steps: frozenset[int]) -> RewriteLog:
+        """Compile the graph again, logging the graph's rewrites and those of the kernels at these steps."""
         with logging_rewrites(only=steps) as log:
             compile_graph(self.schedule.graph, self.setup.target, self._exact_options)
         return log
 
 
 class RecordedLaunch(NamedTuple):
-    """One launch of a run. It has no `seconds` if it stands for a launch that was made under another setup."""
+    """One launch of a run. `seconds` is None if it was not timed, as after compiling again under another setup."""
 
     run: Run
     scalars: Sequence[Number]

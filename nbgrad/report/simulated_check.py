@@ -1,4 +1,4 @@
-"""Runs a hand-written kernel on the simulator, for `--check`. It has no formula to be compared with."""
+"""Runs a hand-written kernel on the simulator, which is its reference for `--check`, since it has no formula."""
 
 from __future__ import annotations
 

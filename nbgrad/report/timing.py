@@ -1,4 +1,4 @@
-"""A time that was measured several times, and the one way that times are written."""
+"""A summary of repeated time measurements, and how times and other figures are written."""
 
 from __future__ import annotations
 

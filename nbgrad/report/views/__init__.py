@@ -1,7 +1,9 @@
 """What a report looks like.
 
-Each view (`kernels`, `schedule`, `timings`, `rewrites`, `comparison`, `devices`) turns a report into a `document`:
-plain blocks that know nothing of markup. `html` and `text` spell those, so that every output has its twin. `listings`,
-`figures`, `graphs` (by way of `drawing`) and `charts` make the parts that views share, `pages` puts views together for
-a `Report`'s own methods, and `widgets` holds the controls.
+A view turns a record into a `document`: a list of plain blocks, such as tables and listings, with no markup in them.
+`html` and `text` render a document, so every output exists in both forms.
+
+The views are `kernels`, `schedule`, `timings`, `rewrites`, `tuning`, `comparison` and `devices`. Their shared parts
+come from `listings`, `figures`, `charts`, `graphs` (by way of `drawing`), `phases`, `sharding` and `threads`. `pages`
+puts views together for a `Report`'s own methods, and `widgets` holds the interactive controls.
 """

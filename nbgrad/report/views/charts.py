@@ -43,7 +43,7 @@ _lock = threading.Lock()  # styles are global, and a search draws from its own t
 
 
 class Interval(NamedTuple):
-    """Something that took a while."""
+    """A bar on a timeline."""
 
     start: float
     seconds: float
@@ -136,7 +136,7 @@ def lifetime_chart(lifetimes: Sequence[Lifetime], peak: int, numbers: Sequence[i
 
 
 def timeline(lanes: Mapping[str, Sequence[Interval]], legend: Mapping[str, Tone], most: int) -> doc.Picture:
-    """A lane for each worker, with at most so many of its longest stretches."""
+    """A Gantt chart: a lane for each worker, with its `most` longest intervals."""
     end = max((interval.start + interval.seconds for lane in lanes.values() for interval in lane), default=0) or 1e-9
     height_of_lane, left = 30 if len(lanes) <= 12 else 14, max(60, 12 + 7 * max(map(len, lanes), default=0))
     with _chart("What ran when", WIDE, 62 + height_of_lane * len(lanes), left) as chart:

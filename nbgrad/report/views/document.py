@@ -1,4 +1,7 @@
-"""The blocks that every view is made of. They hold text, never markup, so the user's text cannot become any."""
+"""The blocks that every view is made of. They hold text and never markup, so the user's text cannot inject any.
+
+Views import this module as `doc`, since `Span`, `Block` and `Figure` mean other things elsewhere.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +33,8 @@ class Tone(Enum):
 
 
 class Span(NamedTuple):
+    """A piece of text with one style. A chip is code on a coloured background."""
+
     text: str
     tone: Tone | None = None
     is_code: bool = False
@@ -38,7 +43,7 @@ class Span(NamedTuple):
 
 
 class Bar(NamedTuple):
-    """A share, from 0 to 1, drawn."""
+    """A horizontal bar that is filled to a share from 0 to 1."""
 
     share: float
     tone: Tone = Tone.BLUE
@@ -57,6 +62,7 @@ def strong(text: str, tone: Tone | None = None) -> Span:
 
 
 def quiet(text: str) -> Span:
+    """Text in grey."""
     return Span(text, Tone.GREY)
 
 
@@ -65,6 +71,7 @@ def chip(text: str, tone: Tone = Tone.GREY) -> Span:
 
 
 def joined(parts: Sequence[Text], between: Inline = " ") -> list[Inline]:
+    """The parts that are not empty, with a separator between them."""
     return [inline for part in parts if part for inline in (between, *part)][1:]
 
 
@@ -143,7 +150,7 @@ class Picture:
 
 @dataclass(frozen=True)
 class Details:
-    """Blocks that open from a title. Text cannot be clicked on, so there a closed fold is its title at most."""
+    """A collapsible section, as HTML's `<details>`. In plain text, a closed one shows only its title."""
 
     title: Text
     blocks: Sequence[Block]

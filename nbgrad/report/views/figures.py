@@ -14,7 +14,7 @@ from nbgrad.report.views.document import Tone, counted, quiet
 
 
 class Speed(NamedTuple):
-    """Some work, how long it took, and the measured limits of the device that did it, all for a second."""
+    """The operations and bytes a second that some work achieved, and the most that its device can do."""
 
     flops: float
     bytes: float
@@ -29,7 +29,7 @@ class Speed(NamedTuple):
 
     @property
     def is_compute_bound(self) -> bool:
-        """Whether arithmetic, and not memory, is the limit that it would meet first."""
+        """Whether it is nearer the device's limit on arithmetic than its limit on memory bandwidth."""
         return self.flops / self.most_flops >= self.bytes / self.most_bytes
 
     @property
@@ -102,7 +102,7 @@ def show_ratio(before: float, after: float) -> tuple[str, Tone]:
 
 
 def where(record: Record, with_threads: bool = True) -> str:
-    """What a report's kernels are for."""
+    """The devices that a record's kernels ran on, or the targets that they were only compiled for."""
 
     def place(run: Run) -> str:
         device, target, _, threads = run.setup
@@ -115,6 +115,7 @@ def where(record: Record, with_threads: bool = True) -> str:
 
 
 def _exchanging(launch: RecordedLaunch) -> float:
+    """The median time that a launch spends in exchanges between devices."""
     samples = tuple(launch.run.repeats) or (launch.seconds,)
     return median(sum(seconds.exchanges) if seconds else 0.0 for seconds in samples)
 

@@ -1,4 +1,4 @@
-"""Spells a document as HTML that survives being saved, and keeps it within a size."""
+"""Renders a document as HTML that a saved notebook keeps, within a limit on its size."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from nbgrad.report.views import document as doc
 from nbgrad.report.views.document import MARKS, Tone
 from nbgrad.report.views.text import as_text
 
-#: What one cell's HTML may take. With its text twin and its escapes, that is about 200 kB of a notebook.
+#: The most bytes of HTML for one cell. With its text and JSON's escapes, that is about 200 kB of a notebook.
 MOST_BYTES = 160_000
 
-#: A view, given how much of its usual detail to have, from 1 down.
+#: A function that makes a document. Its argument scales the rows and lines that it shows: 1 is the usual amount.
 View = Callable[[float], doc.Document]
 
 templates = Environment(loader=PackageLoader("nbgrad.report.views"), autoescape=True, auto_reload=False)
@@ -33,7 +33,7 @@ def as_page(title: str, sections: Mapping[str, doc.Document]) -> str:
 
 
 def fitted(view: View) -> tuple[doc.Document, str]:
-    """A view with as much detail as fits, and its HTML."""
+    """A view's document and its HTML, with the detail lowered until the HTML fits in `MOST_BYTES`."""
     detail = 1.0
     while True:
         document = view(detail)

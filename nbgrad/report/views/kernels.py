@@ -90,7 +90,7 @@ def row_speed(row: Row) -> Speed:
 
 
 def _table(rows: Sequence[Row], timings: bool) -> doc.Table:
-    """Many reasons would crowd it, so then each goes with its kernel below."""
+    """The table of kernels. With many rows, the reason why each ends goes with its kernel below, and not here."""
     titles = ["#", "kernel", "flops", "bytes", *(["time", "speed", "of limit"] if timings else [])]
     titles.append("why it ends here" if len(rows) <= _REASONS else "stores")
     cells: list[list[Text]] = []
@@ -108,7 +108,7 @@ def _table(rows: Sequence[Row], timings: bool) -> doc.Table:
 
 
 def check_notices(verdicts: Mapping[int, KernelCheck]) -> list[doc.Paragraph]:
-    """Each kernel that fails, or else one line for them all."""
+    """What `--check` found: a notice for each kernel that fails, or else one for them all."""
     failures = [
         doc.Paragraph([strong(f"✗ Kernel {number} is wrong. ", Tone.RED), str(verdict)], Tone.RED)
         for number, verdict in verdicts.items()
@@ -163,7 +163,7 @@ def kernel_facts(kernel: KernelLaunch) -> doc.Facts:
 
 
 def kernel_levels(kernel: KernelLaunch, options: ViewOptions, lines: int, is_alone: bool) -> list[doc.Block]:
-    """A kernel at each level, in about so many lines each. With no lines to spare, its formula alone."""
+    """A kernel at each level, in about `lines` lines each. If that is 0, only its formula and its facts."""
     show, is_chosen = options.show or LEVELS, options.show is not None
     blocks: list[doc.Block] = [listing(kernel.formula, "python", max(lines, 12))] if "formula" in show else []
     blocks.append(kernel_facts(kernel))

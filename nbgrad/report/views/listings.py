@@ -72,7 +72,7 @@ class Dialect(NamedTuple):
 
 @lru_cache(maxsize=8192)
 def _runs(line: str, language: Language) -> list[tuple[int, Tone | None]]:
-    """The length and tone of each stretch of a line."""
+    """The length and tone of each run of equally coloured tokens in a line."""
     tokens = [(text.rstrip("\n"), _tone(language, token)) for token, text in _lexer(language).get_tokens(line)]
     for at, ((text, tone), (following, _)) in enumerate(list(pairwise(tokens))):
         if language == "python" and tone is None and following == "(" and text.isidentifier():
@@ -125,6 +125,7 @@ def _weight(line: str) -> int:
 
 
 def _heaviest_stretch(weights: Sequence[int], length: int) -> int:
+    """Where the window of this length with the largest total weight starts."""
     sums = [0, *accumulate(weights)]
     return max(range(len(weights) - length + 1), key=lambda start: sums[start + length] - sums[start])
 

@@ -1,4 +1,4 @@
-"""Tells the parts of a training step apart."""
+"""Classifies the kernels of a training step as forward pass, backward pass or parameter update."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from nbgrad.report.views.document import Tone
 
 class TrainingPhase(Enum):
     FORWARD = Tone.BLUE
-    BACKWARD = Tone.ORANGE  # it holds part of a gradient
-    UPDATE = Tone.PURPLE  # it holds none, but comes of one
+    BACKWARD = Tone.ORANGE  # it computes part of a gradient
+    UPDATE = Tone.PURPLE  # it computes no gradient, but reads one
 
     @property
     def title(self) -> str:

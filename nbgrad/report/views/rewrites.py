@@ -66,7 +66,11 @@ def digest_view(rewrites: Sequence[Rewrite], detail: float = 1.0) -> doc.Documen
 
 
 def _in_order(passes: dict[str, list[Rewrite]], rewrites: Sequence[Rewrite]) -> list[tuple[str, list[Rewrite]]]:
-    """A pass that the first kernels had no use for still belongs after the pass that it follows."""
+    """The passes in pipeline order, as far as the steps show it.
+
+    A pass that changed nothing in the first kernel first appears late, so it is inserted after the pass that ran just
+    before it.
+    """
     order: list[str] = []
     previous = None
     for stage in (rewrite.step.stage for rewrite in rewrites):

@@ -1,4 +1,4 @@
-"""Spells a document as text: plain, as the twin of its HTML, or coloured, for a terminal."""
+"""Renders a document as text: plain, to go beside its HTML, or coloured, for a terminal."""
 
 from __future__ import annotations
 

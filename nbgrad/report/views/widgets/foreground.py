@@ -21,7 +21,7 @@ def _end() -> None:
 
 
 def follow(shell: Any) -> None:
-    """Keep `executing` true of a shell from now on."""
+    """Have a shell add its thread to `executing` while it runs code."""
     for event, callback in (("pre_execute", _begin), ("post_execute", _end)):
         if callback not in shell.events.callbacks[event]:
             shell.events.register(event, callback)

@@ -83,7 +83,7 @@ class Panel:
             self._is_reacting = was_reacting
 
     def guarded(self, react: Callable[[], None]) -> None:
-        """Left to itself, an error in a callback goes to a log that nobody has open."""
+        """Run a callback, and show any error in the panel. ipywidgets would send it to a log that nobody has open."""
         self.status.value = ""
         try:
             with shared.lock:  # a search may be compiling and timing on its own thread
