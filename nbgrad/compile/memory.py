@@ -1,4 +1,16 @@
-"""The memory planner: gives every stored value a place, and reuses a place as soon as its value is dead."""
+"""Static memory planning, by liveness: two tensors may share memory if they are never needed at the same time.
+
+A tensor is *live* from the step that writes it to the last step that reads it. Temporaries are put in one block, the
+*arena*, at the first gap that fits, so a launch allocates once however many kernels it has:
+
+    t1 = f(x)           t1 at 0
+    t2 = g(t1)     →    t2 at n
+    t3 = h(t2)          t3 at 0, since t1 is dead
+    out = k(t3)         out in a buffer of its own, since it outlives the launch
+
+A kernel may also write its output *in place*, over an operand that dies in it. If that operand is one of the launch's
+inputs, the caller must have *donated* it, which is to promise not to read it again.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,13 @@
-"""Every pass, in order, from a graph to source. Read `schedule_graph`, then `compile_kernel`, then `lower`."""
+"""Every pass, in order, from a graph to source. The file reads from top to bottom.
+
+    Graph ──schedule_graph──▶ Kernels ──compile_kernel: opts, then `lower`──▶ Loops ──render──▶ Source
+
+`schedule_graph` sees the whole program: algebra, sharding, fusion, deduplication and formulas. Everything after it sees
+one kernel. A hand-written kernel has loops already, and takes `lower_custom` in place of the opts and `lower`.
+
+The memory plan is the one pass that is not here. It depends on which inputs a launch may overwrite, so the runtime asks
+`memory.plan_memory` for it.
+"""
 
 from __future__ import annotations
 
@@ -90,11 +99,11 @@ def schedule_graph(graph: Graph, target: Target, options: Options) -> Schedule:
 
 
 def _schedule(graph: Graph, target: Target, options: Options, most_arguments: int) -> Schedule:
-    # Algebra on whole tensors, with the user's rules.
+    # Algebra on whole tensors, with the user's rules. It also expands composites and sets range checks aside.
     nodes, outputs, faults, together, origins = simplify_graph(graph, options, min(MOST_PARTS, most_arguments - 1))
     held = dict(enumerate(nodes))  # what a buffer would hold of each position
 
-    # Sharding. After algebra, which has made each check a result: a device learns of the others' as of any maximum.
+    # Sharding. It follows algebra, where each check became a maximum, so an all-reduce tells every device of a failure.
     if sharded := graph.sharding and distribute([*faults, *outputs], graph.sharding, origins):
         outputs, faults, together = map(sharded.parts_of, (outputs, faults, together))
         origins, (held, splits) = sharded.origins, sharded.place(nodes)
@@ -113,7 +122,7 @@ def _schedule(graph: Graph, target: Target, options: Options, most_arguments: in
     names = {variable.argument(Scalar).name for variable in graph.variables}
     shared = share_kernels([subgraph for subgraph, _, _ in cuts.values()], names) if len(cuts) > MOST_VARIANTS else {}
 
-    # Formulas.
+    # Formulas: each group becomes a Kernel, and a call of it.
     attribution, calls, is_logged = Attribution(origins), [], current_log() is not None
     for number, group in enumerate(groups):
         opts = parse_opts(given[number]) if number in given else None if options.optimise else ()
@@ -185,7 +194,10 @@ def _compile_custom(custom: Custom, target: Target, opts: tuple[Opt, ...] | None
 
 
 def lower(kernel: Kernel, target: Target, variables: tuple[Node, ...]) -> Iterator[tuple[str, Procedure]]:
-    """Lower a formula, with its opts applied, to the loops that a renderer spells. It gives each pass's result."""
+    """Lower a formula, with its opts applied, to the loops that a renderer spells.
+
+    It yields each pass's name and result, so that a report can find the first pass that changed a value.
+    """
     begin_pass("loops")
     if any(stage.tile for stage in kernel.stages):
         before, kernel = kernel, spread_over_warps(kernel)
@@ -201,7 +213,7 @@ def lower(kernel: Kernel, target: Target, variables: tuple[Node, ...]) -> Iterat
 
     if target.gpu:  # before loops are peeled, so that each copy of one has its barriers
         yield loops.run("barriers", place_barriers, "Threads wait for one another around each use of shared memory.")
-    yield loops.run("safety", protect_loads)  # while the guards are still there to prove loads safe by
+    yield loops.run("safety", protect_loads)  # before peeling, which removes the tests that prove loads safe
     yield loops.run("tails", resolve_tails, "Loops end early, and whole tiles skip the tests that the last one needs.")
     if target.gpu:
         purpose = "Loops over blocks and threads become arithmetic on their numbers."
@@ -290,6 +302,7 @@ class _Lowering:
         self.procedure = procedure
 
     def run(self, name: str, change: Callable[..., Body], purpose: str = "", **given: object) -> tuple[str, Procedure]:
+        """Apply `change` to the body of each phase. With a `purpose`, the whole pass is logged as one step."""
         begin_pass(name)
         before, self.procedure = self.procedure, self.procedure.with_bodies(partial(change, **given))
         if purpose:

@@ -1,4 +1,7 @@
-"""What the compiler delivers: kernels, at every level, and the order in which to launch them."""
+"""What the compiler delivers: a `Schedule` of `Call`s, each of which launches a `CompiledKernel`.
+
+These hold the IR at every level, for reports to show. `Schedule.flattened` gives the same as the records of `binary`.
+"""
 
 from __future__ import annotations
 

@@ -1,8 +1,12 @@
-"""From the loops that a user wrote to loops that the usual passes can lower. `pipeline` gives the order.
+"""From the loops that a user wrote to loops that the usual passes can lower. In `pipeline`'s order:
 
-The user's loops are the same for every target. `phases` cuts them where all cores must meet. For a CPU, `cores` makes
-tasks and runs a block's threads in turn; for a GPU, `blocks` gives each thread its program. `tiles` has each one's way
-with tile operations, and `vectors` fits vector loops to the machine. `compiled` is the result.
+    phases      the kernel is cut wherever all cores or blocks must wait for one another
+    tiles       CPU: operations on register tiles become plain loops
+    fragments   GPU: each thread gets a part of every register tile
+    cores       CPU: a block's threads take turns, and blocks become tasks
+    blocks      GPU: loops over blocks and threads become one thread's program
+    vectors     vector loops are fitted to the machine
 
-`coverage` proves that an output is written in full, and `batching` serves `vmap`. All are built from `statements`.
+`compiled` is the result. `coverage` proves that an output is written in full, and `batching` serves `vmap`.
+`statements` has what they share.
 """

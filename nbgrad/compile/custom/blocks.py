@@ -1,4 +1,10 @@
-"""Hand-written loops on a GPU: the program that each thread runs.
+"""Conversion to SPMD for hand-written loops: the one program that each of a GPU's threads runs.
+
+    for i in blocks(8):                      for block_x in blocks(8):         # these two stand for the launch
+        shared[0] = a[i]                         for thread in threads(32):
+        for t in threads(32):           →            if thread < 1: shared[0] = a[block_x]
+            out[i, t] = shared[0]                    sync_threads()
+                                                     out[block_x, thread] = shared[0]
 
 What stands in a block but outside its loops over threads happens once. Every thread computes it, if it only sets local
 values; otherwise thread 0 does. Barriers go between such parts and the loops over threads, wherever shared memory

@@ -1,4 +1,4 @@
-"""Hand-written loops on a CPU: blocks are tasks for the cores, and a block's threads take turns between barriers."""
+"""Hand-written loops on a CPU: a block's threads take turns between barriers, and blocks are tasks for the cores."""
 
 from __future__ import annotations
 
@@ -18,29 +18,16 @@ from nbgrad.compile.target import Target
 _TASKS_A_CORE = 32
 
 
-def share_among_cores(body: Body, target: Target) -> Body:
-    loops, body = nest_of(body, TASKS)
-    room = _TASKS_A_CORE * target.cores
-    shared: list[For] = []
-    for loop in loops:
-        each = -(-loop.axis.limit // room)
-        if each == 1:
-            shared.append(replace(loop, mode=Mode.CORES))
-        elif room == 1:
-            shared.append(replace(loop, mode=Mode.SERIAL))
-        else:
-            group = Axis(f"{loop.axis.name}.group", -(-loop.axis.limit // each))
-            first = group.node * each
-            shared += [
-                over(group, Mode.CORES),
-                For(loop.axis, first, (first + each).apply(Op.MIN, loop.stop), Mode.SERIAL, ()),
-            ]
-        room = room // loop.axis.limit if each == 1 else 1
-    return inside(shared, body)
-
-
 def run_threads_in_turn(body: Body) -> Body:
-    """for t: a; barrier; b  →  for t: a; for t: b"""
+    """Loop fission at barriers: a core runs a block's threads one after another, so all must reach a barrier first.
+
+        for t in threads(32):              for t in range(32): a(t)
+            a(t)                      →    for t in range(32): b(t)
+            sync_threads()
+            b(t)
+
+    A thread's local arrays must then outlast the first loop, so every thread gets a copy (scalar expansion).
+    """
     result: list[Statement] = []
     for statement in body:
         if is_loop(statement, Mode.THREADS):
@@ -76,3 +63,29 @@ def _between_barriers(threads: list[For], body: Body) -> Body:
     return declarations + around_runs(
         rest, lambda statement: has_barrier((statement,)), lambda run: inside(threads, run), for_the_block
     )
+
+
+def share_among_cores(body: Body, target: Target) -> Body:
+    """Chunking: the outermost parallel loops become tasks, few enough to be cheap to hand out. On two cores:
+
+    for i in blocks(6400): f(i)    →    for group in cores(64):
+                                            for i in range(group * 100, group * 100 + 100): f(i)
+    """
+    loops, body = nest_of(body, TASKS)
+    room = _TASKS_A_CORE * target.cores
+    shared: list[For] = []
+    for loop in loops:
+        each = -(-loop.axis.limit // room)
+        if each == 1:
+            shared.append(replace(loop, mode=Mode.CORES))
+        elif room == 1:
+            shared.append(replace(loop, mode=Mode.SERIAL))
+        else:
+            group = Axis(f"{loop.axis.name}.group", -(-loop.axis.limit // each))
+            first = group.node * each
+            shared += [
+                over(group, Mode.CORES),
+                For(loop.axis, first, (first + each).apply(Op.MIN, loop.stop), Mode.SERIAL, ()),
+            ]
+        room = room // loop.axis.limit if each == 1 else 1
+    return inside(shared, body)

@@ -1,7 +1,12 @@
-"""Tile operations on a GPU, where each thread holds a fragment of every register tile.
+"""Layout assignment for tile operations on a GPU: each thread holds a *fragment* of every register tile.
+
+    for row in range(16):                     for thread in threads(32):
+        for column in range(8):          →        for each of the 4 elements that it holds:
+            c[row, column] *= 2                       c[element] *= 2
 
 Each warp has 16 rows of a tile, laid out as a matrix instruction lays out its result. So elementwise work needs no
-other thread, and a row is spread over just four. Any other way of reading a register tile goes through shared memory.
+other thread, and a row is spread over just four, a *quad*. Any other way of reading a register tile goes through shared
+memory. `tiles` describes the three operations.
 """
 
 from __future__ import annotations

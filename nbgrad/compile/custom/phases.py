@@ -1,4 +1,11 @@
-"""Cuts a custom kernel into phases: each outermost loop over cores or blocks, and each stretch between two of them."""
+"""Kernel fission: cuts a custom kernel into *phases*, each of which finishes everywhere before the next begins.
+
+Blocks cannot wait for one another within a launch. So each outermost loop over cores or blocks is a phase, and so is
+each stretch of statements between two of them:
+
+    for i in cores(8): partial[i] = …                part1: for i in cores(8): partial[i] = …
+    for i in range(8): out[0] += partial[i]     →    part2: for i in range(8): out[0] += partial[i]
+"""
 
 from __future__ import annotations
 

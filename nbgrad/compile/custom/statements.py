@@ -1,4 +1,4 @@
-"""Ways to build, search and rearrange hand-written loops."""
+"""Ways to build and rearrange hand-written loops. Those that all loops need are in `ir.loops`."""
 
 from __future__ import annotations
 

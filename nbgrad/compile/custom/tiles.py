@@ -36,7 +36,11 @@ class TileReduction(NamedTuple):
 
 
 def tiles_on_cores(body: Body, target: Target) -> Body:
-    """A register tile is an ordinary local array, and the loops are good as they stand, except an MMA's."""
+    """Register blocking. A register tile is an ordinary local array, and only an MMA's loops need to change:
+
+    for row: for k: for column:             for each piece of the result that fits in registers:
+        c[row, column] += a·b          →        sums = the piece;  for k: sums += a·b;  the piece = sums
+    """
     tiles = [array for array in allocated(body) if array.memory is Memory.ACCUMULATOR]
     body = with_arrays(body, {array: array._replace(memory=Memory.SCRATCH) for array in tiles})
 

@@ -1,4 +1,12 @@
-"""Fits hand-written vector loops to the machine: no wider than it can take, and with only stores and tests inside."""
+"""Vector legalisation for hand-written loops: strip-mining to the machine's width, and loop interchange.
+
+`lower.loop_kinds.vectorize` takes only a short loop that is innermost, and a user may write any. With 8 lanes:
+
+    for j in vector(256):              for piece in range(32):
+        for k in range(n):        →        for k in range(n):
+            f(j, k)                            for lane in vector(8):
+                                                   f(piece * 8 + lane, k)
+"""
 
 from __future__ import annotations
 

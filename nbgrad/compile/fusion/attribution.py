@@ -1,4 +1,4 @@
-"""Says which of the user's operations a kernel carries out."""
+"""Provenance: which of the user's operations a kernel carries out, so that a report can point to their lines."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Lets kernels that differ only in some numbers be one kernel, which takes those numbers as arguments.
+"""Kernel deduplication: kernels that differ only in some numbers become one, which takes those as arguments.
 
 An unrolled loop has the same formula at each step, but for where a slice starts or the value of a constant:
 
@@ -33,7 +33,7 @@ MOST_VARIANTS = 4
 
 #: For each of a shared kernel's own variables, a number or one of the graph's variables.
 Literals = dict[Node, Number | Node]
-#: What one number is in each subgraph of a family.
+#: What one number is in each subgraph of a *family*: those that are the same but for their numbers.
 Column = tuple[Any, ...]
 
 

@@ -1,4 +1,14 @@
-"""Writes a group of stages as a Kernel: names its arrays and axes, and asks each root for its element."""
+"""Lowers a fused group from whole tensors to index notation: one formula for an element of each stage.
+
+Loops can only be built, and opts applied, once every operation is in terms of the same named axes:
+
+    t1 = permute(a, (1, 0))
+    t2 = t1 * b                     →     out[i] = sum(k, a[k, i] * b[i, k])
+    t3 = sum(t2, axis=1)
+
+`cut` takes the group out of its graph and names its arrays. `write_formulas` names the axes and asks each stage for one
+element, and the rules in `rules.elements` do the rest.
+"""
 
 from __future__ import annotations
 
@@ -135,6 +145,7 @@ def _title(root: Root) -> str:
 
 
 def write_formulas(subgraph: Subgraph) -> Kernel:
+    """The kernel that computes a subgraph, with the plainest loops: one for each axis, in order."""
     push = Rewriter(elements)
     stages: list[Stage] = []
     checks = count()

@@ -1,4 +1,13 @@
-"""Groups stages into kernels. This is where a value comes to be stored, and where the reason is written down."""
+"""Kernel fusion: groups stages into kernels, which saves launches and keeps values between stages in the cache.
+
+A stage joins the kernel that reads it, as *scratch* space, unless there is a reason to *store* it in a buffer. That
+reason is kept, as a sentence for reports. Then comes horizontal fusion, in which a pointwise result becomes one more
+output of an earlier kernel that reads the same operands:
+
+    stage: total[i] = sum(k, x[i, k])               one kernel:
+    stage: y[i, j] = x[i, j] / total[i]      →          total[i] = sum(k, x[i, k])
+    stage: z[i, j] = x[i, j] + 1                        y[i, j], z[i, j] = x[i, j] / total[i], x[i, j] + 1
+"""
 
 from __future__ import annotations
 

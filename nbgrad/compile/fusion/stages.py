@@ -1,4 +1,15 @@
-"""Decides, from the outputs down, whether each node is computed once, as a stage, or inside whatever reads it."""
+"""Producer-consumer fusion: decides whether each node is computed once, or inlined into whatever reads it.
+
+Inlining saves a store and a load, but repeats the node's work for each read. So a node gets loops of its own, a
+*stage*, only where recomputing it would cost more than storing it, or where it cannot be inlined at all:
+
+    t1 = x * x                      stage 1: total[i] = sum(k, x[i, k] * x[i, k])
+    t2 = sum(t1, axis=1)       →    stage 2: out[i, j] = x[i, j] / total[i]
+    t3 = x / expand(t2)
+
+The node that a stage computes is its `Root`, and the nodes that are inlined into it are its *members*. The graph is
+visited from the outputs down, so that all of a node's readers are known when it is judged.
+"""
 
 from __future__ import annotations
 
@@ -187,6 +198,7 @@ class _Estimate(NamedTuple):
 
 
 def _estimate(order: list[Node], asked: dict[Node, str]) -> dict[Node, _Estimate]:
+    """What it would cost to recompute each node, guessed before any of its operands has been judged."""
     readers = Counter([operand for node in order for operand in set(node.inputs)])
     estimates: dict[Node, _Estimate] = {}
     # An operand that will probably be a stage costs only a load. Where that guess is wrong, the operand is judged
@@ -211,6 +223,7 @@ def _estimate(order: list[Node], asked: dict[Node, str]) -> dict[Node, _Estimate
 
 
 def _is_worth_a_stage(node: Node, uses: dict[StageUse, float], estimate: _Estimate, is_unpacked: bool) -> bool:
+    """The cost model: whether a node that could be inlined into these uses is better computed once."""
     reads = sum(uses.values())
     if node.op in _LEAVES or node.op is Op.EXPAND or node.dtype is INDEX:
         return False

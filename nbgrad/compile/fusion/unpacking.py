@@ -1,4 +1,8 @@
-"""Finds the values that are unpacked from bytes, as a quantised weight is. Storing one would undo the packing."""
+"""Finds dequantisation: values that are unpacked from bytes, such as `float(bytes & 15)`.
+
+Fusion keeps such a value inside the reduction that reads it. Stored, it would take several times the memory traffic
+that quantising was meant to save.
+"""
 
 from __future__ import annotations
 

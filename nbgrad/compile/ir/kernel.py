@@ -1,4 +1,12 @@
-"""The Kernel level: stages, each a formula over named axes, with the loops that opts have chosen for it."""
+"""The Kernel level, and its checker. A kernel is a list of *stages*, each a formula over named axes:
+
+    total[i] = sum(k, a[i, k])
+    out[i, j] = a[i, j] / total[i]
+
+A stage has at most one reduction, its `Fold`. It also lists its loops, outermost first, and those are what opts change.
+A stage may be *placed* within a loop of a later one, its *host*, and then runs once for each iteration of that loop.
+One that is not placed is a *root*.
+"""
 
 from __future__ import annotations
 

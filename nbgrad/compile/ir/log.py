@@ -39,7 +39,7 @@ class Step:
 
 @dataclass
 class RewriteLog:
-    """The steps so far. `origins` is a side table, because one interned node can serve many call sites."""
+    """The steps so far. `origins` is a side table, because one hash-consed node can serve many call sites."""
 
     steps: list[Step] = field(default_factory=list)
     origins: dict[Node, frozenset[int]] = field(default_factory=dict)

@@ -1,4 +1,7 @@
-"""The Loops level: structured statements over scalar and vector expressions, and their checker."""
+"""The Loops level: structured statements over scalar and vector expressions.
+
+The statements come first, then the ways in which passes search and rebuild them, and last the checker.
+"""
 
 from __future__ import annotations
 

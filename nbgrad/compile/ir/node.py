@@ -1,6 +1,17 @@
-"""The one expression node that every level shares.
+"""The one expression node that every level shares, with interval arithmetic and the walk over a graph.
 
-Nodes are immutable and interned: two that are built alike are the same object, so `is` compares whole expressions.
+Nodes are immutable and *hash-consed*: building one first looks in a table for a node with the same operation, operands
+and argument, and returns that if there is one. So `is` compares whole expressions at no cost, and a subexpression that
+is written twice exists once, which gives common subexpression elimination for free.
+
+>>> i = Axis("i", 8).node
+>>> i * 2 + 1 is i * 2 + 1
+True
+
+Each index also knows its least and greatest value, from `bounds_of`:
+
+>>> (i * 2 + 1).bounds
+Bounds(low=1, high=15)
 """
 
 from __future__ import annotations
@@ -82,6 +93,7 @@ class Bounds(NamedTuple):
         return bool(start <= self.low and self.high < stop)
 
 
+#: The hash-consing table. Its references are weak, so a node that nothing else holds is freed.
 _interned: dict[Hashable, ref[Node]] = {}
 _NO_AXES: frozenset[Axis] = frozenset()
 _CONSTANT, _INPUTS = Op.CONSTANT, attrgetter("inputs")
@@ -393,7 +405,7 @@ def in_order(
     operands: Callable[[Vertex], Sequence[Vertex]],
     stop: Callable[[Vertex], bool] | None = None,
 ) -> list[Vertex]:
-    """Everything under `roots`: once each, operands first. It does not recurse, so any depth will do.
+    """A topological order of everything under `roots`: once each, operands first. Any depth will do.
 
     A vertex at which `stop` holds is listed but not entered.
     """

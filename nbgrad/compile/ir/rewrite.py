@@ -1,4 +1,11 @@
-"""The one rewriter. It applies named rules from the leaves up, until none applies."""
+"""Term rewriting: named rules are applied from the leaves of an expression up, until none applies.
+
+A *rule* is a function that takes a node and returns an equal one, or None. With x·1 → x and x - 0 → x:
+
+    (a * 1 - 0) + b    →    (a - 0) + b    →    a + b
+
+Nodes are hash-consed, so a subexpression is rewritten once however many expressions share it.
+"""
 
 from __future__ import annotations
 

@@ -24,7 +24,7 @@ def _arithmetic(function: Callable[[Node, Node], Node]) -> Callable[[Symbolic, S
 
 
 class Symbolic:
-    """A size that is not constant. It is simplified and interned, so sizes that are one polynomial are one object."""
+    """A size that is not constant. It is simplified and hash-consed, so equal polynomials are one object."""
 
     __slots__ = ("__weakref__", "node")
     node: Node

@@ -1,6 +1,16 @@
-"""From a kernel, with its opts applied, to loops that a renderer can spell. `pipeline` gives the order.
+"""Lowering: from a kernel, with its opts applied, to loops that a renderer can spell. In `pipeline`'s order:
 
-`blocks` and `nest` build the loops. `safety` and `tails` deal with what lies past the end of an axis. `vectors`,
-`unrolling`, `shuffles`, `tasks`, `integers` and `hoisting` bring the result down to what a machine does.
-For a GPU, `groups` adds shared memory and barriers, `threads` stands in for `tasks`, and `lanes` takes vectors apart.
+    warps           GPU: a matrix tile becomes 32 threads, each with a fragment
+    blocked_sums    long float sums are nested, for accuracy
+    shared_memory   GPU: a block's scratch goes in shared memory, and later gets barriers
+    loop_nest       formulas become loops and accumulators
+    clamping        loads are kept inside their arrays
+    peeling         the tests for partial tiles leave the inner loops
+    spmd            GPU: loops over blocks and threads become one thread's program
+    loop_kinds      indices become addresses; vector, unrolled and parallel loops are carried out
+    scalarize       vectors are taken apart where the target has no instruction for them
+    integers        exact indices become machine integers
+    hoisting        loop-invariant code motion
+
+The passes that are only rewrite rules, such as the expansion of exp, are in `rules`.
 """

@@ -1,4 +1,16 @@
-"""Nests long float sums in blocks, so that their rounding error grows with the logarithm of their length."""
+"""Blocked (cascade) summation: a long float sum adds up blocks of terms, and then the blocks' sums.
+
+One accumulator loses more and more of each term as it grows. In nested blocks, the rounding error grows only with the
+logarithm of the number of terms:
+
+    for k in range(4096):               for k0 in range(16):
+        acc += a[k]              →          block = 0
+                                            for k1 in range(256):
+                                                block += a[k0 * 256 + k1]
+                                            acc += block
+
+This pass only splits the loops and marks them with `opens_block`. `loop_nest` makes the accumulators.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,10 @@
-"""Makes every load stay inside its array.
+"""Boundary handling: makes every load stay inside its array, unless bounds analysis proves that it already does.
 
-Padding, and the tails of splits, ask for elements that do not exist, and never use the answer. A load that cannot be
-proved inside gets a mask where a vector may cross the edge, and a clamped index anywhere else.
+Padding, and the tails of splits, ask for elements that do not exist, and never use the answer. Such a load must still
+not crash, so it gets a clamped index, or a mask if it runs along a vector's lanes. For an `a` of 8 elements:
+
+    for i in range(9):                          for i in range(9):
+        out[i] = where(i < 8, a[i], 0)     →        out[i] = where(i < 8, a[min(i, 7)], 0)
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ from nbgrad.compile.ir.size import index_of
 
 
 def protect_loads(body: Body, facts: tuple[LinearForm, ...] = (), lane: Axis | None = None) -> Body:
+    """`facts` are ≥ 0 here, by the tests around this body. `lane` is the vector loop around it, if there is one."""
     result: list[Statement] = []
     for statement in body:
         if isinstance(statement, Store):

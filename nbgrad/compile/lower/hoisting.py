@@ -1,4 +1,11 @@
-"""Computes each value once, in the outermost loop where it can be, and names it there with a `Let`.
+"""Loop-invariant code motion, with common subexpression elimination.
+
+Each value is computed once, in the outermost loop that defines all of its variables, and named there by a `Let`:
+
+    for i in range(n):                  for i in range(n):
+        for j in range(m):        →         row = i * m
+            out[i * m + j] = 0              for j in range(m):
+                                                out[row + j] = 0
 
 Nothing leaves an `if` or a task, and a read never passes a write to its array.
 """
@@ -15,6 +22,8 @@ from nbgrad.compile.ir.op import Op
 
 @dataclass
 class _Scope:
+    """A body that is being rebuilt. Its *depth* is the number of bodies around it."""
+
     loops: dict[Node, int]  # the depth of each loop around it, by its position
     floor: int  # the depth of the nearest scope that no value may leave: an `if`, a task, or the phase
     last_write: dict[Array, int]  # by the number of the statement in this body that holds it

@@ -1,4 +1,13 @@
-"""Brings exact index arithmetic down to machine integers: truncating division, and 32 bits in vectors where they do."""
+"""Integer legalisation and narrowing: from exact index arithmetic to what a machine's integers do.
+
+Indices divide as Python's do, rounding down, and machines round toward zero. The two agree unless a sign is negative,
+and an index's bounds usually show that none is:
+
+    i // 4       →    trunc_div(i, 4)                          when i ≥ 0
+    i // 4       →    trunc_div(i, 4) - (rem(i, 4) < 0)        otherwise
+
+A vector of indices is then narrowed from 64 bits to 32 where its bounds allow, since twice as many fit a register.
+"""
 
 from __future__ import annotations
 

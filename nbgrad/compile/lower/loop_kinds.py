@@ -1,4 +1,7 @@
-"""Flattens indices to addresses, and turns each vector loop into statements on whole vectors."""
+"""Four small passes that carry out what each loop's `Mode` asks for, once indices have become addresses.
+
+They are `flatten`, `vectorize`, `unroll` and `number_tasks`, and run in that order.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +36,10 @@ def flatten_load(load: Node) -> Node | None:
 
 
 def flatten(body: Body) -> Body:
+    """Storage flattening: each index becomes one row-major offset, which is how a machine addresses memory.
+
+    out[i, j] = a[j, i]    →    out[i * 8 + j] = a[j * 4 + i]        for an `out` of 4×8
+    """
     return _flatten_writes(map_expressions(body, Rewriter(addresses)))
 
 
@@ -49,6 +56,14 @@ def _flatten_writes(body: Body) -> Body:
 
 
 def vectorize(body: Body) -> Body:
+    """Vectorisation: each vector loop becomes SIMD statements, which work on all of its iterations at once.
+
+        for j in vector(8):            →    out[i :+ 8] = a[i :+ 8] + 1
+            out[i + j] = a[i + j] + 1
+
+    `a[i :+ 8]` is the 8 elements from i on. The loop's position becomes `iota(8)`, the vector 0, 1, …, 7.
+    """
+
     def widen_loop(loop: For) -> Body | None:
         return _widen(loop.body, loop.axis, TRUE) if loop.mode is Mode.VECTOR else None
 
@@ -105,6 +120,13 @@ def _widen_write(write: Write, lanes: int, mask: Node) -> Write:
 
 
 def unroll(body: Body) -> Body:
+    """Loop unrolling: the body is written out for each iteration.
+
+    Its indices become constants, so the elements of a small accumulator can each live in a register:
+
+        for i in unrolled(2):        →    acc[0] += a[k]
+            acc[i] += a[k + i]            acc[1] += a[k + 1]
+    """
     result: list[Statement] = []
     for statement in body:
         statement = with_inner(statement, unroll)
@@ -117,6 +139,12 @@ def unroll(body: Body) -> Body:
 
 
 def number_tasks(body: Body) -> Body:
+    """Loop coalescing: nested loops over cores become one range of *tasks*, which threads take from a shared counter.
+
+    for i in cores(2):               for task in cores(6):
+        for j in cores(3):      →        i, j = task // 3, task % 3
+            f(i, j)                      f(i, j)
+    """
     loops, inner = nest_of(body, [Mode.CORES])
     if not loops or (len(loops) == 1 and loops[0].stop.is_constant):
         return body

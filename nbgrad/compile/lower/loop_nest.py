@@ -1,4 +1,15 @@
-"""Builds each stage's loops: accumulators around its reduction, guards where they bite, placed stages inside."""
+"""Loop nest generation: each stage's formula becomes statements, inside the loops that its opts chose.
+
+                                            for i in range(4):
+    out[i] = sqrt(sum(k, a[i, k]))     →        acc = 0
+                                                for k in range(8):
+                                                    acc += a[i, k]
+                                                out[i] = sqrt(acc)
+
+Parallel loops that stand inside a reducing one are its *tile*, and the accumulator has an element for each of their
+points. What follows the reduction, here the `sqrt` and the write, is the *epilogue*. Each guard becomes an `if`, as far
+out as its axes allow, and a placed stage is built at the top of the loop that it is placed in.
+"""
 
 from __future__ import annotations
 
@@ -69,6 +80,7 @@ class _Builder:
         self.kernel, self.target, self.numbers = kernel, target, count()
 
     def stage(self, stage: Stage) -> Section:
+        """A stage's loops, with those of the stages that are placed inside it."""
         outer, inner = _until_reducing(stage.loops)
         early = [guard for guard in stage.guards if stage.axes_of(guard).isdisjoint(loop.axis for loop in inner)]
         early = [guard for guard in early if not _would_part_warp(stage, guard)]
@@ -91,7 +103,11 @@ class _Builder:
         hosting: bool = False,
         first: Sequence[Guard] = (),
     ) -> Body:
-        """`body` inside `loops`, each guard as far out as its axes allow. Nothing comes between loops over cores."""
+        """`body` inside `loops`, each guard as far out as its axes allow. Nothing comes between loops over cores.
+
+        With `hosting`, each loop begins with the stages that are placed in it. The guards in `first` depend on none of
+        these loops, and go around everything that a task does.
+        """
         guards = list(guards)
         for depth, (axis, mode, _) in reversed(list(enumerate(loops))):
             if hosting:

@@ -1,7 +1,16 @@
-"""Takes the tests that splits leave behind out of the inner loops.
+"""Loop peeling (index-set splitting): takes the tests that splits leave behind out of the inner loops.
 
-A serial loop simply ends early. A test on a vector or unrolled axis is peeled: whole tiles get a copy of the code
-without it.
+When a split does not divide its axis, the last tile is partial, and every iteration tests for that *tail*. A serial
+loop can simply end early. A vector or unrolled loop cannot, so whole tiles get a copy of the code without the test:
+
+    for i0 in range(3):                     for i0 in range(2):
+        for i1 in vector(4):                    for i1 in vector(4):
+            if i0 * 4 + i1 < 10:       →            f(i0 * 4 + i1)
+                f(i0 * 4 + i1)              for i1 in vector(4):
+                                                if i1 < 2:
+                                                    f(8 + i1)
+
+A test's *slack* is an index that is ≥ 0 exactly where the test holds: see `ir.linear.margin`.
 """
 
 from __future__ import annotations
@@ -92,7 +101,7 @@ def _iterations_while(slack: LinearForm, axis: Axis) -> Node | None:
 
 
 def _section(body: Body, peels: int) -> Body:
-    """Test once, at the top of a section, whether all of its tiles are whole."""
+    """Loop unswitching: test once, at the top of a section, whether all of its tiles are whole."""
     tests = _peelable(body)
     if not any(isinstance(statement, Section) for statement in statements_in(body)):
         tests += _masks(body)

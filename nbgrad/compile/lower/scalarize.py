@@ -1,7 +1,12 @@
-"""Takes vectors apart into their lanes, wherever the target has no instruction for them.
+"""Scalarisation: takes vectors apart into their lanes, wherever the target has no instruction for them.
 
-A GPU's threads do scalar arithmetic, but load and store up to 16 aligned bytes at once. OpenCL on a CPU has vector
-arithmetic, but no masks or gathers.
+A GPU's threads do scalar arithmetic, but load and store up to 16 aligned bytes at once. So arithmetic is done lane by
+lane, and the accesses stay wide:
+
+    out[0 :+ 2] = a[0 :+ 2] + 1     →     t = a[0 :+ 2]
+                                          out[0 :+ 2] = [lane(t, 0) + 1, lane(t, 1) + 1]
+
+OpenCL on a CPU has vector arithmetic, but no masks or gathers, so there only those are taken apart.
 """
 
 from __future__ import annotations

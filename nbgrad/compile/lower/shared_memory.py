@@ -1,4 +1,14 @@
-"""Lets a block's threads work together: what they compute for one another goes in shared memory, between barriers."""
+"""Shared memory and barrier insertion: lets a block's threads read what the others have computed.
+
+`share_scratch` moves such arrays to the block's shared memory. `place_barriers` then makes each thread wait until they
+have been written, and, in a loop, until they have been read, since the next iteration writes over them:
+
+    for k in range(n):                          for k in range(n):
+        for t in threads(32): tile[t] = …           for t in threads(32): tile[t] = …
+        for t in threads(32): … tile[31 - t]   →    sync_threads()
+                                                    for t in threads(32): … tile[31 - t]
+                                                    sync_threads()
+"""
 
 from __future__ import annotations
 

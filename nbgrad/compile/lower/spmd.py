@@ -1,7 +1,14 @@
-"""Turns a phase inside out, from loops over blocks and threads into the program that each thread runs.
+"""Conversion to SPMD (single program, multiple data): loops over blocks and threads become one thread's program.
 
-A bound axis becomes arithmetic on the block's or the thread's number. A thread keeps only its own part of each
-accumulator, and whatever lies outside all loops over threads is left to thread 0.
+A GPU starts every thread on the same code, and tells each its number. So a bound axis becomes arithmetic on that:
+
+    for i in blocks(10):                     for block_x in blocks(10):        # these two stand for the launch
+        for j in threads(4):                     for thread in threads(32):
+            for k in threads(8):        →            f(block_x, thread // 8, thread % 8)
+                f(i, j, k)
+
+A thread keeps only its own part of each accumulator, and whatever lies outside all loops over threads is left to
+thread 0.
 """
 
 from __future__ import annotations

@@ -1,4 +1,14 @@
-"""Spreads each matrix tile over a warp: its three loops become 32 threads, each with a fragment of every operand."""
+"""Lowering to tensor cores: a matrix tile's three loops become one instruction, run by a *warp* of 32 threads.
+
+No thread has a whole matrix. Each holds a *fragment* of every operand, in the layout that `ir.matrix` gives:
+
+    for i in matrix(16):                          for lane in threads(32):
+        for j in matrix(8):                  →        c[4 elements] += mma(a[8 elements], b[4 elements])
+            for k in matrix(16):
+                c[i, j] += a[i, k] * b[k, j]
+
+The rule here runs later, once there is an accumulator for the instruction to add to.
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,14 @@
 """Opts: the actions that turn a kernel's formulas into fast loops, and never change what it computes.
 
-`loops` has those that reshape one stage's loops, and `stages` and `placement` those that make and move stages. `text`
-reads and writes a list of them, `apply` carries one out, and `axes` holds what they share.
+Halide and TVM call them scheduling primitives. The first line of each action's docstring is its equation.
+
+    axes        split, reorder, merge, unroll, vectorize and bind, which reshape one stage's loops
+    stages      stage, factor and place, which make and move stages
+    masks       skip, for attention's masks
+    online      rescale, for attention's softmax
+    matrices    tensorize
+    streaming   stream
+
+`apply` reads opts from text and carries one out. `limits` checks the result against a target, and `legal` lists the
+opts that could come next.
 """

@@ -1,4 +1,7 @@
-"""Carries out one opt: finds its action, checks its arguments, and checks the kernel that comes of it."""
+"""Opts as text, such as `split(i, 4) unroll(i1)`, and the carrying out of one.
+
+`ACTIONS` lists them all. `apply_opt` checks an opt's arguments, runs its action, and checks the resulting kernel.
+"""
 
 from __future__ import annotations
 

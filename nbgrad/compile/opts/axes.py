@@ -1,4 +1,4 @@
-"""What the actions share: finding an axis by name, replacing axes, and refusing."""
+"""The actions that reshape one stage's loops, and then what all actions share: finding and replacing axes."""
 
 from __future__ import annotations
 
@@ -25,7 +25,11 @@ FEW_VECTORS = 4
 
 
 def split(kernel: Kernel, axis: str, amount: int, tail: str = "peel") -> Kernel:
-    """for i in range(10)  →  for i0 in range(3): for i1 in range(4): if i0·4 + i1 < 10"""
+    """for i in range(10)  →  for i0 in range(3): for i1 in range(4): if i0·4 + i1 < 10
+
+    Strip-mining. With `reorder` it makes tiles that fit a cache, and it gives other actions a short loop to work on.
+    `tail` says what becomes of a last, partial tile: see `Tail`. Halide and TVM: `split`.
+    """
     stage, whole = find_serial_loop(kernel, axis)
     if tail not in (tails := [tail.value for tail in Tail]):
         raise IllegalOpt(f"{tail} is not a way to treat a tail. The ways are {', '.join(tails)}.")
@@ -49,7 +53,11 @@ def split(kernel: Kernel, axis: str, amount: int, tail: str = "peel") -> Kernel:
 
 
 def reorder(kernel: Kernel, *axes: str) -> Kernel:
-    """for i: for j: for k  →  for k: for j: for i. The loops that are not named keep their places."""
+    """for i: for j: for k  →  for k: for j: for i. The loops that are not named keep their places.
+
+    Loop interchange, which decides the order in which memory is visited, and so what is still in the cache.
+    Halide and TVM: `reorder`, though Halide names the innermost loop first.
+    """
     found = [find_loop(kernel, name) for name in axes]
     if len(set(axes)) != len(axes) or len(axes) < 2:
         raise IllegalOpt("it takes two or more axes, each once.")
@@ -66,7 +74,11 @@ def reorder(kernel: Kernel, *axes: str) -> Kernel:
 
 
 def merge(kernel: Kernel, outer: str, inner: str) -> Kernel:
-    """for i in range(3): for j in range(5)  →  for ij in range(15), with i = ij // 5 and j = ij % 5"""
+    """for i in range(3): for j in range(5)  →  for ij in range(15), with i = ij // 5 and j = ij % 5
+
+    Loop coalescing. Two short loops become one that is long enough to fill vectors, or to share among cores.
+    Halide and TVM: `fuse`.
+    """
     (stage, first), (_, second) = find_serial_loop(kernel, outer), find_serial_loop(kernel, inner)
     if stage.axes[stage.axes.index(first) + 1 :][:1] != (second,):
         raise IllegalOpt(f"{inner} is not the loop just inside {outer}. reorder can put it there.")
@@ -78,7 +90,11 @@ def merge(kernel: Kernel, outer: str, inner: str) -> Kernel:
 
 
 def unroll(kernel: Kernel, axis: str, amount: int | None = None, tail: str = "peel") -> Kernel:
-    """for i in range(2): f(i)  →  f(0); f(1)"""
+    """for i in range(2): f(i)  →  f(0); f(1)
+
+    Loop unrolling. It removes the loop's own cost, and lets each iteration's accumulator live in a register.
+    With an `amount`, the axis is split first. Halide and TVM: `unroll`.
+    """
     kernel, axis = _split_first(kernel, axis, amount, tail)
     stage, found = find_serial_loop(kernel, axis)
     _require_constant(found, "unroll")
@@ -86,7 +102,11 @@ def unroll(kernel: Kernel, axis: str, amount: int | None = None, tail: str = "pe
 
 
 def vectorize(kernel: Kernel, axis: str, amount: int | None = None, tail: str = "peel") -> Kernel:
-    """for j in range(16): out[j] = a[j] + 1  →  out[0:16] = a[0:16] + 1. The axis becomes the innermost."""
+    """for j in range(16): out[j] = a[j] + 1  →  out[0:16] = a[0:16] + 1. The axis becomes the innermost.
+
+    SIMD: one instruction does all of the loop's iterations, each in a *lane* of a vector register.
+    With an `amount`, the axis is split first. Halide and TVM: `vectorize`.
+    """
     stage, whole = find_serial_loop(kernel, axis)
     if whole.role is not Role.PARALLEL:
         kind = stage.fold.combiner.name if stage.fold else ""
@@ -108,8 +128,9 @@ def vectorize(kernel: Kernel, axis: str, amount: int | None = None, tail: str = 
 def bind(kernel: Kernel, axis: str, to: str = "cores") -> Kernel:
     """for i in range(8)  →  for i in cores(8). The axis moves out, to just inside any that are bound already.
 
-    On a GPU the same goes for blocks. An axis that is bound to threads stays where it is, so that a stage which is
-    placed outside it is computed once for the whole block.
+    Parallelisation: the iterations run at the same time. On a GPU, blocks move out as cores do. An axis that is bound
+    to threads stays where it is, so that a stage which is placed outside it is computed once for the whole block.
+    Halide: `parallel`, `gpu_blocks` and `gpu_threads`. TVM: `parallel` and `bind`.
     """
     stage, found = find_serial_loop(kernel, axis)
     if to not in ("cores", "blocks", "threads"):

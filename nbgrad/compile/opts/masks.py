@@ -36,7 +36,11 @@ class Edge(NamedTuple):
 
 
 def skip(kernel: Kernel, row: str, rows: int, column: str, columns: int) -> Kernel:
-    """sum(k, exp(where(k ≤ i, s[i, k], -inf)) …)  →  the same, with k stopping after the last tile that i needs"""
+    """sum(k, exp(where(k ≤ i, s[i, k], -inf)) …)  →  the same, with k stopping after the last tile that i needs
+
+    Block-sparse attention: under a causal mask, about half of the tiles of scores need never be computed. A tile is
+    `rows` by `columns`.
+    """
     (stage, down), (other, across) = find_loop(kernel, row), find_loop(kernel, column)
     if other is not stage or down.axis.role is not Role.PARALLEL or across.axis.role is not Role.REDUCING:
         raise IllegalOpt(f"{row} must be a parallel axis, and {column} a reducing one, of the same stage.")

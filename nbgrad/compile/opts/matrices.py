@@ -17,8 +17,9 @@ Narrowed = dict[Array, Array]
 def tensorize(kernel: Kernel, row: str, column: str, term: str, depth: int | None = None) -> Kernel:
     """for i in range(16): for j in range(8): for k in range(16): c[i, j] += a[i, k]·b[k, j]  →  one mma.sync
 
-    The axes are split to fit, and become the innermost. Scratch that only widens 16-bit floats is kept in 16 bits, as
-    the instruction wants. Operands in float32 are rounded to tf32, which has 10 bits of fraction.
+    A tensor core multiplies small matrices in one instruction. The axes are split to fit it, and become the innermost.
+    Scratch that only widens 16-bit floats is kept in 16 bits, as the instruction wants. Operands in float32 are rounded
+    to tf32, which has 10 bits of fraction. TVM: `tensorize`.
     """
     stage, *others = (find_serial_loop(kernel, name)[0] for name in (row, column, term))
     if len({row, column, term}) < 3 or any(other is not stage for other in others):

@@ -31,7 +31,8 @@ class Softmax(NamedTuple):
 def rescale(kernel: Kernel, axis: str, amount: int) -> Kernel:
     """sum(k, exp(s[k] - max(s))·v[k])  →  the same for each block of k by its own maximum, rescaled as they are joined
 
-    The maximum, the weights and their total then have an axis for the block, and so can be placed inside the loop k0.
+    The online softmax of FlashAttention, which never holds a whole row of scores. The maximum, the weights and their
+    total get an axis for the block, and so can be placed inside the loop k0.
     """
     last, term = find_serial_loop(kernel, axis)
     if amount > max(term.limit, 1 << 12):

@@ -1,4 +1,8 @@
-"""The actions that make a new stage: `stage`, from an operand or an accumulator, and `factor`, from a reduction."""
+"""The actions that make and move stages.
+
+`stage` makes one from an operand or an accumulator, and `factor` from a reduction. `place` moves one into a loop of a
+later stage, or inlines it.
+"""
 
 from __future__ import annotations
 
@@ -35,8 +39,10 @@ FEW_PARTIALS = 128
 def stage(kernel: Kernel, name: str, *axes: str) -> Kernel:
     """stage(b, j0, k, j1):  … b[k, j0·64 + j1] …  →  b_tile[j0, k, j1] = b[k, j0·64 + j1];  … b_tile[j0, k, j1] …
 
+    Packing: an operand is copied into the order in which the loops read it, so that they read neighbouring elements.
     With axes, the largest expression around the array that depends on no others is laid out in their order. With
     none, an input is copied as it is, and a stage's accumulator is parted from its epilogue.
+    Halide: `in`. TVM: `cache_read`, or `cache_write` for an accumulator.
     """
     arrays = {array.name: array for other in kernel.stages for array in other.arrays_read}
     if not axes and any(other.name == name and other.fold for other in kernel.stages):
@@ -151,7 +157,9 @@ def _stage_accumulator(kernel: Kernel, whole: Stage) -> Kernel:
 def factor(kernel: Kernel, axis: str, amount: int | None = None) -> Kernel:
     """out = sum((k0, k1), x)  →  partial[k1] = sum(k0, x);  out = sum(k1_all, partial[k1_all])
 
-    The axis becomes a parallel one of the new stage, which takes over every loop from the first reducing one in.
+    Each term of a reduction waits for the one before. Partial results are independent, so lanes, cores or threads can
+    each take one. The axis becomes a parallel one of the new stage, which takes over every loop from the first reducing
+    one in. Halide and TVM: `rfactor`.
     """
     whole, chosen = find_serial_loop(kernel, axis)
     if chosen.role is not Role.REDUCING:
@@ -205,7 +213,9 @@ class Region(NamedTuple):
 def place(kernel: Kernel, name: str, axis: str) -> Kernel:
     """for i: t[i] = …;  for i0: for i1: … t[i0·4 + i1]  →  for i0: (for i in range(4): t[i] = …;  for i1: … t[i1])
 
-    `place(t, inline)` puts the stage's formula wherever it was read.
+    Each iteration computes just the part of the stage that it reads, which is then still in the cache. Working out
+    that part is *bounds inference*. `place(t, inline)` puts the stage's formula wherever it was read.
+    Halide and TVM: `compute_at` and `compute_inline`.
     """
     stages = {stage.name: stage for stage in kernel.stages}
     movable = [stage.name for stage in kernel.stages if stage.writes[0].array.memory is Memory.SCRATCH]
@@ -234,7 +244,7 @@ def place(kernel: Kernel, name: str, axis: str) -> Kernel:
 
 
 def _region(positions: list[Node], fixed: frozenset[Axis], size: int) -> Region | None:
-    """What these positions cover while the `fixed` axes stand still, or None if that may be everything."""
+    """Bounds inference: what these positions cover while the `fixed` axes stand still. None if it may be everything."""
     starts, lows, highs = set(), [], []
     for position in positions:
         form = linear_form(position)

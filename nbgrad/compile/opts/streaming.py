@@ -11,8 +11,9 @@ from nbgrad.compile.opts.axes import IllegalOpt
 def stream(kernel: Kernel, name: str) -> Kernel:
     """Write an output's whole vectors straight to memory.
 
-    An ordinary store first fetches the cache line that it is about to overwrite, so writing costs twice its bytes. A
-    streaming store fetches nothing, and leaves nothing in the cache for the next kernel.
+    Non-temporal stores, for an output that is too large to stay in the cache. An ordinary store first fetches the cache
+    line that it is about to overwrite, so writing costs twice its bytes. A streaming store fetches nothing, and leaves
+    nothing in the cache for the next kernel.
     """
     if (array := next((array for array in kernel.outputs if array.name == name), None)) is None:
         names = ", ".join(array.name for array in kernel.outputs) or "none"

@@ -1,6 +1,6 @@
-"""Recipes: good opts for a kernel, derived from the target with no search.
+"""Recipes: heuristics that choose good opts for a kernel from the target, with no search. An auto-scheduler.
 
 `choose` takes the stages from last to first. Each is moved inside its readers if that is free (`nesting`), and then
-gets the `pointwise`, `reduction` or `contraction` recipe. These look at the kernel through `strides`, write their opts
-on a `draft`, and leave the outer loops to `cores`.
+gets the `pointwise`, `reduction` or `contraction` recipe. These estimate costs with `strides`, and write their opts on
+a `draft`. `gpu` has the same for GPUs, and `neighbours` proposes variations for search to time.
 """

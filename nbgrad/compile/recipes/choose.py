@@ -1,4 +1,4 @@
-"""Chooses a recipe for each of a kernel's stages."""
+"""Chooses a CPU recipe for each of a kernel's stages, and then which of its outputs bypass the caches."""
 
 from __future__ import annotations
 

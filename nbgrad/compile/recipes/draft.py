@@ -1,4 +1,4 @@
-"""A kernel that a recipe is working on, and the opts that it has been given so far."""
+"""A kernel that a recipe is working on, with its opts so far, and the sharing of its loops among cores."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from nbgrad.compile.target import Target
 
 
 def pieces(total: int, size: int) -> int:
+    """How many pieces of this size it takes to cover `total`."""
     return -(-total // size)
 
 
@@ -28,6 +29,8 @@ def even_size(total: int, most: int) -> int:
 
 @dataclass
 class Draft:
+    """To try some opts out, apply them to a copy, made with `dataclasses.replace`, and `adopt` it if they work."""
+
     kernel: Kernel
     target: Target
     opts: tuple[Opt, ...] = ()

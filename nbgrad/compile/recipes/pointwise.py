@@ -71,8 +71,10 @@ def pointwise(draft: Draft, name: str, beside: float = 0) -> None:
 
 
 def _waits_on_itself(draft: Draft, stage: Stage, along: Axis, lanes: int) -> bool:
-    """Each step of a polynomial needs the last. On data in cache, as a softmax's row is, several vectors should take
-    turns, if there are the registers."""
+    """Whether the stage is bound by latency, so that several vectors should be in flight at once.
+
+    Each step of a polynomial needs the one before. That shows on data which is in the cache, as a softmax's row is.
+    """
     is_whole = isinstance(along.extent, int) and along.extent % (_VECTOR_CHAINS * lanes) == 0
     has_room = not draft.target.gpu and draft.target.registers >= 32
     return stage.within is not None and is_whole and has_room and _LIGHT < arithmetic_cost(stage.results) < 4 * _LIGHT

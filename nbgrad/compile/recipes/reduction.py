@@ -78,6 +78,7 @@ def in_parts(draft: Draft, name: str, parts: int, unit: int) -> str:
 
 
 def _across_results(draft: Draft, name: str, axis: Axis, lanes: int, cost: float) -> None:
+    """Each lane holds a result of its own, as suits the sums of a matrix's columns."""
     stage = draft.stage(name)
     others = [other for other in stage.axes_that_are(Role.PARALLEL) if other != axis]
     reducing = list(stage.axes_that_are(Role.REDUCING))
@@ -111,6 +112,7 @@ def _across_results(draft: Draft, name: str, axis: Axis, lanes: int, cost: float
 
 
 def _along_terms(draft: Draft, name: str, axis: Axis, lanes: int, cost: float) -> None:
+    """Each lane sums a part of one result, and the lanes are joined at the end, as suits the sums of rows."""
     stage = draft.stage(name)
     outer = list(stage.axes_that_are(Role.PARALLEL))
     reducing = [*(other for other in stage.axes_that_are(Role.REDUCING) if other != axis), axis]

@@ -1,6 +1,9 @@
-"""The `source` of a procedure. Renderers choose no loops or layouts. `dialects` has the one for each target.
+"""Code generation: a procedure as source text. Renderers choose no loops or layouts; lowering has done all that.
 
-`llvm` lays out functions and control flow, `llvm_values` spells the instructions between, and `amd` adapts them to a
-GPU. `c_like` and `c_values` do the same for the C family, whose dialects are `c`, `opencl`, `cuda` and `wgsl`; `naming`
-chooses which of its values get a name. `machine` and `nvrtc` take source on to machine code.
+dialects            the renderer for each target
+llvm                LLVM IR for CPUs. `amd` adapts it to a GPU
+c_like, c_values    the statements and expressions of the C family: `c`, `cuda`, `opencl` and `wgsl`
+spelling            the walker behind a user's own back end
+naming              which values get a name, in source that people read
+machine, nvrtc      from source on to machine code
 """

@@ -1,4 +1,8 @@
-"""What the languages of the C family share: functions, loops, tests, and which values get a name.
+"""Code generation for the C family: functions, loops, tests, and which values get a name.
+
+    for i in range(8):                for (int32_t i = 0; i < 8; i++) {
+        out[i] = a[i] + 1.0     →       out[i] = a[i] + 1.0f;
+                                      }
 
 A dialect says how its language declares things and spells types, and `c_values` spells the expressions.
 """

@@ -1,4 +1,11 @@
-"""Spells a procedure as an LLVM module, with one function for each phase:
+"""Code generation for CPUs: a procedure as an LLVM module, in SSA form, where each value is assigned once.
+
+    out[i] = a[i] + 1.0     →     %t.0 = getelementptr float, ptr %a, i64 %i.at
+                                  %t.1 = load float, ptr %t.0, align 4
+                                  %t.2 = fadd float %t.1, 1.0000
+                                  …
+
+`Instructions` spells expressions, and `Function` the control flow around them. Each phase is one function:
 
     void phase(i64 *arguments, i64 first_task, i64 last_task, i8 *scratch)
 
@@ -336,9 +343,10 @@ class Instructions:
 
 
 class Function(Instructions):
-    """After the loop that sums into half or more of the vector registers, constants are pinned to where they are used.
+    """One phase: its arrays, loops and branches.
 
-    LLVM would hoist them above that loop, and then spill a part of the tile in it, which halves its speed.
+    After a loop that sums into half or more of the vector registers, constants are *pinned*: loaded just where they are
+    used. LLVM would otherwise hoist them above that loop, and spill a part of its tile, which halves its speed.
     """
 
     def __init__(

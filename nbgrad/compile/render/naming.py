@@ -1,4 +1,9 @@
-"""Hoisting names every value, which no one would read. This finds the names that a person would keep."""
+"""Forward substitution: a value that is used just once goes back into the expression that uses it.
+
+Hoisting names every value, which suits LLVM but would make C unreadable:
+
+    t0 = a[i];  t1 = t0 + 1;  out[i] = t1     →     out[i] = a[i] + 1
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """From tensors to formulas: ask for one element of a result, and push the question down to the inputs.
 
-On the way each movement turns into arithmetic on the index, and is gone.
+On the way each movement turns into arithmetic on the index, and is gone:
+
+    (permute(a) + b)[i, j]    →    permute(a)[i, j] + b[i, j]    →    a[j, i] + b[i, j]
 """
 
 from __future__ import annotations

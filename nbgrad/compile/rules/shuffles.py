@@ -1,4 +1,13 @@
-"""Replaces gathers of a regular pattern by whole vectors and shuffles, which are several times quicker."""
+"""Instruction selection for gathers: one of a regular pattern becomes whole vectors and shuffles.
+
+A *gather* loads each lane from an address of its own, and a *shuffle* picks lanes from two registers. Loading
+neighbouring elements and shuffling them is several times quicker:
+
+    a[3 - iota(4)]     →     t = a[0 :+ 4]
+                             shuffle(t, t, [3, 2, 1, 0])
+
+The rules do this for a reversal and for a stride of two, and `transpose_tiles` for a square of columns.
+"""
 
 from __future__ import annotations
 

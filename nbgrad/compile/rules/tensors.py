@@ -1,4 +1,13 @@
-"""Algebra on whole tensors: movement that does nothing, or moves only a constant, goes away before fusion sees it."""
+"""Algebraic simplification of the graph, with constant folding and dead code elimination. It is the first pass.
+
+Movement that does nothing, or moves only a constant, goes away, so that fusion sees only real work:
+
+    t1 = permute(x, (1, 0))
+    t2 = permute(t1, (1, 0))       →       t3 = exp(x)
+    t3 = exp(t2 * 1)
+
+`simplify_graph` applies the rules below together with those of `algebra`, `composites` and the user.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +40,7 @@ class Simplified(NamedTuple):
 
 
 def simplify_graph(graph: Graph, options: Options, most_parts: int) -> Simplified:
+    """Simplify all that the outputs need. A concatenation of over `most_parts` parts becomes a chain of writes."""
     if log := current_log():
         log.origins.update(_origins(graph.nodes, [False] * len(graph.nodes)))
     begin_pass("algebra")

@@ -1,4 +1,9 @@
-"""Binds the axis of devices: each runs the same graph, at one position along it. The axis becomes a variable."""
+"""From all devices' parts to one device's: the leading axis of devices goes, and its position becomes a variable.
+
+Every device then runs the same graph, with its own value of `device`. With 4 elements on each:
+
+    exp(x) + split(y)      # shape (devices, 4)      →      exp(x) + y[device * 4 : device * 4 + 4]      # shape (4,)
+"""
 
 from __future__ import annotations
 

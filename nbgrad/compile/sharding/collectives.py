@@ -1,4 +1,9 @@
-"""Merges a collective with what reads it, where nothing else does, so that fewer bytes move."""
+"""Peephole optimisation of collectives: merges one with what reads it, where nothing else does, so fewer bytes move.
+
+    split(all_reduce(x))    →    reduce_scatter(x)
+
+Before, every device receives the whole sum and keeps a part. After, it receives only that part.
+"""
 
 from __future__ import annotations
 

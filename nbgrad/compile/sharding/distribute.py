@@ -1,4 +1,13 @@
-"""The sharding passes in order, and the account of where each value lives and why each collective is there."""
+"""SPMD partitioning: the sharding passes in order. Each device runs the result on its own parts of the inputs.
+
+Where a device needs what others hold, there is a *collective*: a step that they all take together. For an x of 8
+elements that is split between two devices:
+
+    t1 = x * x          →     t1 = x * x              # 4 elements
+    t2 = sum(t1)              t2 = all_reduce(sum(t1))
+
+The rest of the file keeps account, for reports, of where each value lives and why each collective is there.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Places collectives among the kernels. Each is a wait for every device, so small ones are put off and go together."""
+"""Scheduling and bucketing of collectives: places them among the kernels, as *exchanges*.
+
+Each is a wait for every device, however little it moves. So small all-reduces are put off, and go together:
+
+    kernel a;  all_reduce(a);  kernel b;  all_reduce(b)     →     kernel a;  kernel b;  all_reduce(a, b)
+"""
 
 from __future__ import annotations
 

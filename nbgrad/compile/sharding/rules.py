@@ -1,8 +1,10 @@
-"""The rules that carry the axis of devices from a graph's inputs to its outputs.
+"""Sharding propagation: the rules that carry the axis of devices from a graph's inputs to its outputs.
 
 `join(x)` is the tensor that the parts x make up, so each rule moves a join one operation nearer to the outputs. A
 replicated tensor has no join. Where it meets a split one it gets a `split`, which moves toward the inputs, so that no
-device computes more of it than its own part.
+device computes more of it than its own part:
+
+    exp(join(x)) + y    →    join(exp(x)) + y    →    join(exp(x) + split(y))
 """
 
 from __future__ import annotations

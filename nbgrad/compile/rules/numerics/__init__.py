@@ -1,4 +1,8 @@
-"""Every elementwise operation, on every dtype, in terms of the few that a machine has.
+"""Legalisation: every elementwise operation, on every dtype, in terms of the few that a machine has.
+
+A call to a maths library would stop a loop from vectorising, so functions are expanded in place:
+
+    exp(x)    →    2ⁿ · P(r),  where n = round(x / ln 2), r = x - n·ln 2, and P is a polynomial
 
 `narrow` moves arithmetic on the 8- and 16-bit floats to float32. `booleans`, `integers`, `floats` and `threefry` spell
 out derived arithmetic, and `guards` fences in the instructions that trap or are undefined. `exponential`, `logarithm`,
