@@ -157,8 +157,8 @@ def masked_attention(random, sizes, mask):
     }
     scores = g.matmul(case.input(rows, width), g.permute(case.input(keys, width), 1, 0)) * (0.25 / width)
     scores = masks[mask].where(scores, -math.inf)
-    peak = g.spread(scores, 1, by=MAXIMUM)
-    grown = (scores - peak.apply(Op.EQ, -math.inf).where(0, peak)).apply(Op.EXP)
+    maximum = g.spread(scores, 1, by=MAXIMUM)
+    grown = (scores - maximum.apply(Op.EQ, -math.inf).where(0, maximum)).apply(Op.EXP)
     total = g.reshape(g.reduce(grown, 1), rows, 1)
     total = g.expand(total.apply(Op.EQ, 0).where(1, total), rows, width)
     return case.returning(g.fused(g.matmul(grown, case.input(keys, width)) / total))
@@ -178,7 +178,9 @@ def formula_of(case):
 def random_opt(kernel, random):
     """An opt on things that the kernel has. It may well be illegal."""
     stage = random.choice([*kernel.stages, kernel.stages[-1]])
-    own, every = ([axis.name for one in stages for axis in one.axes] or ["i"] for stages in ([stage], kernel.stages))
+    own, every = (
+        [axis.name for other in stages for axis in other.axes] or ["i"] for stages in ([stage], kernel.stages)
+    )
     axis, amount = random.choice(own), random.choice([1, 2, 2, 3, 4, 4, 5, 8, 16])
     sizing = random.choice([(), (amount,), (amount, random.choice(["peel", "mask", "pad"]))])
     arrays = sorted({array.name for array in stage.arrays_read} | {stage.name})

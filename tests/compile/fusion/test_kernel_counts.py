@@ -118,13 +118,13 @@ def test_a_reason_names_the_users_tensors_and_the_cost():
 
 @pytest.mark.parametrize("turn", [lambda h: h, lambda h: h.T])
 def test_a_16_bit_activation_is_stored_in_16_bits_and_reaches_a_tensor_core(turn):
-    x, w, v = (one.half().realize() for one in tensors((32, 32), (32, 32), (32, 32)))
+    x, w, v = (tensor.half().realize() for tensor in tensors((32, 32), (32, 32), (32, 32)))
     result = turn((x @ w).relu()) @ v
     schedule = result.schedule()
     assert [node.dtype.name for call in schedule.calls for node in call.outputs] == ["float16", "float16"]
     on_a_gpu = compile_graph(schedule.graph, TARGETS["sm_80"], Options())
     assert all("mma_m16n8k16" in call.kernel.source.text for call in on_a_gpu.calls)
-    x, w, v = (torch.tensor(one.numpy()) for one in (x, w, v))
+    x, w, v = (torch.tensor(tensor.numpy()) for tensor in (x, w, v))
     assert_close(result, turn((x @ w).relu()) @ v, 2e-3, 2e-2)
 
 

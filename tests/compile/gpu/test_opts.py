@@ -31,8 +31,8 @@ def attention(queries, keys, features, seed=0):
     case = g.Case(seed)
     keys = case.size(case.random.integers(1, keys + 1), 1, keys) if keys % 2 else keys
     scores = g.matmul(case.input(queries, features), g.permute(case.input(keys, features), 1, 0)) * (0.25 / features)
-    peak = g.reshape(Node(Op.REDUCE, FLOAT32, (scores,), AttentionMaximum(MAXIMUM, (1,)), (queries,)), queries, 1)
-    weights = (scores - g.expand(peak.apply(Op.EQ, -float("inf")).where(0, peak), queries, keys)).apply(Op.EXP)
+    maximum = g.reshape(Node(Op.REDUCE, FLOAT32, (scores,), AttentionMaximum(MAXIMUM, (1,)), (queries,)), queries, 1)
+    weights = (scores - g.expand(maximum.apply(Op.EQ, -float("inf")).where(0, maximum), queries, keys)).apply(Op.EXP)
     scale = g.expand(1 / g.reshape(g.reduce(weights, 1), queries, 1), queries, features)
     return case.returning(g.fused(g.matmul(weights, case.input(keys, features)) * scale))
 

@@ -38,7 +38,7 @@ def test_random_legal_opts_keep_the_result(seed):
 def test_recipes_fit_the_target_at_any_size(seed):
     chance = random.Random(seed)
     sizes = [chance.choice([1, 2, 17, 64, 777, 1024, 4099, 50257, 10**6]) for _ in range(3)]
-    target = replace(chance.choice([one for one in TARGETS.values() if one.gpu]), dialect="python")
+    target = replace(chance.choice([known for known in TARGETS.values() if known.gpu]), dialect="python")
     for call in compile_graph(
         case_of(list(KINDS)[seed % len(KINDS)], sizes, seed, Shapes).graph, target, Options()
     ).calls:

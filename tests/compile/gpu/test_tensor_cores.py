@@ -16,7 +16,7 @@ from tests.compile.graphs import Shapes
 def assert_compiles_without_spills(kernel, instruction):
     assert f"mma.sync.aligned.{instruction}" in kernel.source.text
     usage = compile_cuda(kernel.source.text, kernel.target).usage
-    assert usage and all(one.spilled_bytes == 0 for one in usage)
+    assert usage and all(entry.spilled_bytes == 0 for entry in usage)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 from nbgrad.compile.ir.dtype import FLOAT32
 from nbgrad.compile.ir.kernel import Array, Mode, loads_in
-from nbgrad.compile.ir.loops import For, Store, expressions_of, statements_in
+from nbgrad.compile.ir.loops import Store, expressions_of, loops_in, statements_in
 from nbgrad.compile.opts.apply import ACTIONS, apply_opt, parse_opts, show_opts
 from nbgrad.compile.opts.axes import IllegalOpt
 from nbgrad.compile.opts.legal import legal_opts
@@ -24,7 +24,8 @@ def arrays_in(body):
     """The names of those read, and of those written."""
     stores = [statement for statement in statements_in(body) if isinstance(statement, Store)]
     loads = loads_in(tuple(node for store in stores for node in expressions_of(store)))
-    return {load.argument(Array).name for load in loads}, {write.array.name for one in stores for write in one.writes}
+    written = {write.array.name for store in stores for write in store.writes}
+    return {load.argument(Array).name for load in loads}, written
 
 
 @pytest.mark.parametrize("sizes", [(12, 64, 128), (13, 37, 101)])
@@ -35,7 +36,7 @@ def test_opts_alone_give_a_packed_matmul_with_its_epilogue_after_the_last_block(
 
     (call,) = program.schedule.calls
     assert call.kernel.optimised.stage_named("b_tile").writes[0].array.shape == (32, 16)
-    loops = [one for phase in call.kernel.loops.phases for one in statements_in(phase.body) if isinstance(one, For)]
+    loops = loops_in(call.kernel.loops.phases)
     assert loops[0].mode is Mode.CORES and "c" in arrays_in(loops[0].body)[0]
     blocks, inner = ([arrays_in(loop.body) for loop in loops if loop.axis.name == name] for name in ("k0", "k1"))
     assert blocks and all("b_tile" in written and "c" not in read and "out" not in written for read, written in blocks)

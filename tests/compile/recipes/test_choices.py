@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nbgrad import Tensor, Variable, capture
-from nbgrad.compile.ir.loops import Allocate, statements_in
+from nbgrad.compile.ir.grid import allocated
 from nbgrad.compile.opts.apply import show_opts
 from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.render.machine import assembly
@@ -88,7 +88,7 @@ def attention(mask):
 @pytest.mark.parametrize("mask", [causal, added, windowed, lambda scores: scores])
 def test_attention_holds_only_a_block_of_scores_and_skips_what_is_masked(target, mask):
     kernel = kernel_for(target, attention(mask), *[(2, 2048, 64)] * 3)
-    private = [one.array for one in statements_in(kernel.loops.phases) if isinstance(one, Allocate)]
+    private = allocated(kernel.loops.phases)
     assert sum(array.nbytes for array in {*kernel.workspace, *private}) < 2048 * 2048 * 4 / 4
     assert ("skip(" in show_opts(kernel.opts)) == (mask.__name__ != "<lambda>")
 

@@ -150,8 +150,8 @@ def test_cuda_compiles_with_no_gpu_and_no_spills(name):
     halves = [Tensor(sample(256, 256)).half().realize() for _ in range(2)]
     for kernel in kernels_for(name, [halves[0] @ halves[1], *(layers() if name == "sm_80" else ())]):
         usage = compile_cuda(kernel.source.text, kernel.target).usage
-        assert {one.function for one in usage} == set(kernel.source.functions)
-        assert all(one.registers and not one.spilled_bytes for one in usage), usage
+        assert {entry.function for entry in usage} == set(kernel.source.functions)
+        assert all(entry.registers and not entry.spilled_bytes for entry in usage), usage
     listing = assembly_of(kernel.source.text, kernel.target)
     assert "registers, 0 bytes spilled" in listing and f".target {name}" in listing
 

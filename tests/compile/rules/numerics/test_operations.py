@@ -75,7 +75,8 @@ def assert_identical(case, results):
         same = (found.view(bits) == wanted.view(bits)) | ((found != found) & (wanted != wanted))
         if node.op in (Op.MAX, Op.MIN):  # of two zeros, either
             same |= found == wanted
-        for at in np.flatnonzero(~same) if node.op is not Op.FMA else ():  # which may round once or twice
+        if node.op is not Op.FMA and not same.all():  # an FMA may round once or twice
+            at = np.flatnonzero(~same)[0]
             pytest.fail(f"{node} of {[x[at] for x in case.inputs]} is {found[at]}, not {wanted[at]}")
 
 
