@@ -1,9 +1,11 @@
-"""Where schedules run.
+"""Where kernels run: each device's memory, and its way of building and launching code.
 
-A `device` allocates `buffer`s and turns a list of commands into a routine. `registry` finds one by name: `cpu`, `null`,
-or one of those in `gpu`; `transfer` copies between two. A `program` is a graph compiled for a device. Its launches add
-to the `counters`, and are shown to any `observers`, which is how a `report` is made. `settings` holds the ambient
-choices, and `cache` keeps built code on disk. `search` looks for better opts, timing each in a `trial`, and
-`pins` keeps those that a user chose. `raw` runs a user's source, `stepwise` a user's back end, and `sharding` several
-devices as one.
+`device` has the protocol that every device follows, and `buffer` the one for its memory. `registry` finds a device by
+name: `cpu`, one of those in `gpu`, the `simulator`, `null`, or `disk` for tensors that are still in a file.
+
+- `stepwise` runs a script from Python, for the simulator and for users' back ends.
+- `raw` runs source that a user wrote, in a process of its own.
+- `sharding` makes several devices one, and `mpi` takes those devices from MPI's ranks.
+- `counters` keeps running totals, and `disk_cache` keeps built code between processes.
+- `background` and `interrupts` let Ctrl-C stop a launch without leaving it half done.
 """

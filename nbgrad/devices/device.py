@@ -1,4 +1,8 @@
-"""What a device must do: allocate, build kernels, and run and time a list of commands."""
+"""What a device must do: allocate memory, build kernels, and run and time a list of commands.
+
+A *script* is that list: kernels to dispatch and bytes to copy. A device loads a script once, which gives a *routine*. A
+*job* is one run of a routine, on particular buffers and scalars.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,7 @@ class Copy(NamedTuple):
 
 
 class Script(NamedTuple):
-    """A schedule with its memory planned."""
+    """A schedule as commands on numbered buffers. Each launch gives the buffers and the scalars."""
 
     commands: tuple[Dispatch | Copy, ...]
     buffers: int  # how many a launch gives
@@ -46,7 +50,7 @@ class Script(NamedTuple):
 
 
 class Fault(NamedTuple):
-    """A command left this in the status word, and the launch stopped there."""
+    """A failed check, such as a bad index: this command wrote `status` to the status word, and the launch stopped."""
 
     command: int
     status: int

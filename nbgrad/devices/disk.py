@@ -1,4 +1,4 @@
-"""The DISK device, whose buffers are stretches of a file. Nothing is loaded until it is needed, or ever written.
+"""The DISK device, whose buffers are ranges of a file. Nothing is loaded until it is needed, or ever written.
 
 It has no processor of its own. A kernel on its tensors runs on the CPU, on copies in memory.
 """
@@ -53,7 +53,7 @@ class OpenFile:
         return os.pread(self._descriptor, min(_BLOCK_BYTES, self._stamp.size - start), start)
 
     def _add_checksum(self) -> bool:
-        """Take the next block's, and say whether that could be done."""
+        """Take the next block's checksum. False if there is no next block, or if the file has been modified."""
         if len(self._checksums) * _BLOCK_BYTES >= self._stamp.size:
             return False
         checksum = zlib.crc32(self._block(len(self._checksums)))

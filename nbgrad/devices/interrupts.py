@@ -10,7 +10,11 @@ from contextlib import contextmanager
 
 @contextmanager
 def interrupts_deferred() -> Iterator[Sequence[object]]:
-    """Ctrl-C takes effect when the block has ended. What this gives is empty until then, or until one is pressed."""
+    """Hold back Ctrl-C until the block has ended.
+
+    This yields the list of the signals that are being held, so that a long wait in the block can notice one and give
+    up.
+    """
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield ()

@@ -43,7 +43,7 @@ def world(device: str | None = None) -> World:
     own, link = usable_name(device or registry.default_device()), _link()
     if not isinstance(own, str):
         raise ValueError(f"each rank brings one device to the world, not {own}")
-    with link.together("make a world", own) as said:
+    with link.rendezvous("make a world", own) as said:
         names = World(f"{name}@{rank}" for rank, name in enumerate(said))
     names.link = link
     return worlds.setdefault(names, names)  # type: ignore[return-value]
@@ -51,31 +51,31 @@ def world(device: str | None = None) -> World:
 
 @cache
 def _link() -> RankLink:
-    from nbgrad.devices.sharding.watchdog import Witness
+    from nbgrad.devices.sharding.watchdog import Watchdog
 
-    witness = Witness()  # before MPI starts, after which a fork may not be safe
-    atexit.register(witness.dismiss)
+    watchdog = Watchdog()  # before MPI starts, after which a fork may not be safe
+    atexit.register(watchdog.dismiss)
     try:
         from mpi4py import MPI
 
         from nbgrad.devices.sharding.ranks import RankLink
     except (ImportError, RuntimeError) as problem:  # mpi4py raises the second if it finds no MPI library
-        witness.dismiss()
+        watchdog.dismiss()
         cure = 'pip install ".[mpi]" in nbgrad\'s folder'
         raise Unavailable(f"ranks need mpi4py and an MPI library: {cure} ({problem})") from None
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if shell is None and MPI.COMM_WORLD.size > 1:
-        _abort_on_errors(MPI.COMM_WORLD, witness.dismiss)
+        _abort_on_errors(MPI.COMM_WORLD, watchdog.dismiss)
     communicator, request = MPI.COMM_WORLD.Idup()
     while not request.Test():  # unlike a wait inside MPI, Ctrl-C can end this one
         time.sleep(0.001)
     link = RankLink(communicator)
-    witness.tell(str(link.rank))
+    watchdog.tell(str(link.rank))
     atexit.register(link.leave)
     # MPI_Finalize begins by deleting these attributes, so a script that calls it leaves in the same way.
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: link.leave()), None)
     if shell is not None:
-        witness.dismiss()  # engines are stopped by a signal, and ipyparallel reports one that dies
+        watchdog.dismiss()  # engines are stopped by a signal, and ipyparallel reports one that dies
         _follow_cells(shell, link)
     return link
 

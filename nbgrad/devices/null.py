@@ -36,7 +36,7 @@ class NullBuffer:
 
 
 class _Nothing:
-    """A routine, and its every job."""
+    """The routine of every script, and also every job of that routine: running it does nothing."""
 
     committed = True
 

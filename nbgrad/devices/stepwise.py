@@ -15,14 +15,14 @@ from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.device import Copy, Fault, Job, PythonJob, Script
 
 Bytes = NDArray[np.uint8]
-#: Runs a kernel and gives its status. It gets the code, each array's bytes and those after, the scalars, and whether
-#: it is timed.
+#: `launch(code, arrays, scalars, is_timed)` runs one kernel, and returns its status word. Each of the arrays is given
+#: as the bytes from its start to the end of its buffer.
 Launcher = Callable[[Any, list[Bytes], list[Number], bool], int]
 
 
 @dataclass(frozen=True)
 class Stepwise:
-    """A routine."""
+    """A routine that calls `launch` for each kernel of a script, and makes each copy with NumPy."""
 
     script: Script
     launch: Launcher

@@ -1,4 +1,4 @@
-"""Launches on a CUDA stream. From a batch's second run on, each row of kernels is one CUDA graph."""
+"""Launches on a CUDA stream. From a batch's second run on, consecutive kernels are launched as one CUDA graph."""
 
 from __future__ import annotations
 

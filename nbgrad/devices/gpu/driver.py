@@ -23,7 +23,7 @@ from nbgrad.devices.gpu.routine import Batch, Command, DriverRoutine
 if TYPE_CHECKING:
     from nbgrad.compile.schedule import CompiledKernel
 
-Memory = Any  # a driver's own handle on a block
+Handle = Any  # a driver's own handle on a block
 Bytes = NDArray[np.uint8]
 
 #: For each kind of device, the process that started its driver.
@@ -41,11 +41,14 @@ class BuildError(RuntimeError):
 
 
 class DriverBuffer:
-    """Its block goes back to the pool at once: whatever uses it next is queued behind whatever uses it now."""
+    """A block of a driver's memory, which goes back to the pool as soon as the last reference goes.
+
+    That is safe even if a kernel is still using it, because the queue runs in order.
+    """
 
     __slots__ = ("__weakref__", "device", "memory", "nbytes", "reserved")
 
-    def __init__(self, device: DriverDevice, memory: Memory, reserved: int, nbytes: int) -> None:
+    def __init__(self, device: DriverDevice, memory: Handle, reserved: int, nbytes: int) -> None:
         self.device, self.memory, self.reserved, self.nbytes = device, memory, reserved, nbytes
         GlobalCounters.mem_used += nbytes
 
@@ -80,7 +83,7 @@ class DriverDevice(ABC):
         self.process = _started_in.setdefault(type(self), os.getpid())
         self.refuse_forks()
         self.lock = threading.RLock()
-        self.pool: dict[int, list[Memory]] = {}
+        self.pool: dict[int, list[Handle]] = {}
         self.spare_status: Buffer | None = None  # all zeros
         self.launches = 0  # since the queue was last empty
         self.loaded = lru_cache(maxsize=2048)(self.functions)
@@ -91,18 +94,18 @@ class DriverDevice(ABC):
     def describe(self) -> str: ...
 
     @abstractmethod
-    def reserve(self, nbytes: int) -> Memory:
+    def reserve(self, nbytes: int) -> Handle:
         """Raises OutOfMemory if it cannot."""
 
     @abstractmethod
-    def release(self, memory: Memory) -> None: ...
+    def release(self, memory: Handle) -> None: ...
 
     @abstractmethod
-    def upload(self, memory: Memory, data: Bytes) -> None:
+    def upload(self, memory: Handle, data: Bytes) -> None:
         """`data` may change as soon as this returns."""
 
     @abstractmethod
-    def download(self, memory: Memory, offset: int, data: Bytes) -> None: ...
+    def download(self, memory: Handle, offset: int, data: Bytes) -> None: ...
 
     @abstractmethod
     def functions(self, source: Source, code: bytes) -> Sequence[Any]:
@@ -157,7 +160,7 @@ class DriverDevice(ABC):
                 memory = self._fresh(reserved)
         return DriverBuffer(self, memory, reserved, nbytes)
 
-    def _fresh(self, nbytes: int) -> Memory:
+    def _fresh(self, nbytes: int) -> Handle:
         cure = "Use a smaller batch, or delete tensors that you no longer need."
         if nbytes > self.largest_bytes:
             limit = f"its largest buffer is {show_bytes(self.largest_bytes)}"

@@ -1,7 +1,8 @@
-"""A script as batches of launches for a driver's queue.
+"""Turns a script into batches of launches for a driver's queue.
 
-A launch returns once its work is queued. Only a script that checks indices waits: it reads the status words before it
-first overwrites an input, or else at its end.
+A job returns as soon as its work is queued, unless a kernel checks indices. Such a kernel reports a bad one in a
+*status word*, which the host must wait for. So the script is cut into two batches at its first write over an input: the
+status words are read after the first batch, while the launch can still be abandoned with nothing changed.
 """
 
 from __future__ import annotations

@@ -104,7 +104,7 @@ class _Child:
                 try:
                     return self.exchange(name, seconds, (function, arguments))  # type: ignore[no-any-return]
                 finally:
-                    sys.stdout.write(_taken(self.printed))
+                    sys.stdout.write(_drain(self.printed))
             except (CompileError, Unavailable, NoNvrtc):  # none of the user's code ran
                 raise
             except BaseException:
@@ -113,7 +113,7 @@ class _Child:
 
     def exchange(self, name: str, seconds: float | None, request: object) -> Any:
         is_running = False
-        _taken(self.complaints)
+        _drain(self.complaints)
         try:
             self.connection.send(request)
             while self.connection.poll(seconds if is_running else _PREPARING_SECONDS):
@@ -132,7 +132,7 @@ class _Child:
     def crash(self, name: str, is_running: bool) -> KernelFailure:
         assert self.process
         status = self.process.wait()
-        said = "\n".join(_taken(self.complaints).strip().splitlines()[-12:])
+        said = "\n".join(_drain(self.complaints).strip().splitlines()[-12:])
         ending = f"signal {-status} ({signal.strsignal(-status)})." if status < 0 else f"exit status {status}."
         if is_running:
             return KernelFailure(f"{name} crashed with {_CAUSES.get(-status, ending)} {_UNHARMED}\n{said}".strip())  # type: ignore[call-overload]
@@ -149,7 +149,7 @@ def _too_long(name: str, seconds: float | None) -> KernelFailure:
     )
 
 
-def _taken(file: Any) -> str:
+def _drain(file: Any) -> str:
     """What the child has written since last time."""
     file.seek(0)
     text = file.read(_MOST_PRINTED).decode(errors="replace") + "\n(and more)\n" * len(file.read(1))
@@ -177,7 +177,7 @@ def serve(descriptor: int) -> None:
             function, arguments = _parent.recv()
         except EOFError:
             return
-        _outlast(_PREPARING_SECONDS)
+        _set_deadline(_PREPARING_SECONDS)
         try:
             answer: tuple[Any, Exception | None] = function(*arguments), None
         except Exception as problem:
@@ -186,8 +186,11 @@ def serve(descriptor: int) -> None:
         _parent.send(answer)
 
 
-def _outlast(seconds: float) -> None:
-    """If the parent is killed, no one is left to stop an endless loop. An alarm that has no handler does."""
+def _set_deadline(seconds: float) -> None:
+    """End this process a little after `seconds` from now, unless this is called again first.
+
+    If the parent is killed, nothing else would stop an endless loop. SIGALRM does, since it has no handler here.
+    """
     signal.alarm(math.ceil(seconds) + 5)
 
 
@@ -197,7 +200,7 @@ def _build(code: Code, functions: tuple[str, ...]) -> None:
 
 def _run(raw: RawLaunch, contents: Sequence[Bytes | None], threads: int, repeat_seconds: float) -> Outcome:
     def announce(is_running: bool) -> None:
-        _outlast(raw.seconds or 0 if is_running else _PREPARING_SECONDS)
+        _set_deadline(raw.seconds or 0 if is_running else _PREPARING_SECONDS)
         _parent.send(is_running)
 
     return run_guarded(raw, contents, threads, repeat_seconds, announce)

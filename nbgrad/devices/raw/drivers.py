@@ -30,14 +30,14 @@ from nbgrad.devices.raw.launch import Argument, Code, KernelFailure, RawLaunch, 
 from nbgrad.devices.registry import open_device
 
 
-class Memory(NamedTuple):
+class Location(NamedTuple):
     """Where an array is: in a buffer of the launch's own device."""
 
     buffer: Any
     offset: int = 0
 
 
-Memories = Sequence[Memory | None]  # for each argument; None for a value
+Locations = Sequence[Location | None]  # for each argument; None for a value
 
 
 @lru_cache(maxsize=64)
@@ -63,58 +63,58 @@ def _mangled(name: str, entries: Sequence[str]) -> str:
     return next((entry for entry in entries if entry.startswith(f"_Z{len(name)}{name}")), name)
 
 
-def launch(raw: RawLaunch, tensors: Sequence[Memory], threads: int) -> float:
-    """Run to the end, and give the seconds that it took. `tensors` are by slot."""
+def launch(raw: RawLaunch, tensors: Sequence[Location], threads: int) -> float:
+    """Run to the end, and give the seconds that it took. `tensors` are in the order of `raw.tensors`."""
     device = open_device(raw.code.device)
     built = build(raw.code, tuple(entry.function for entry in raw.entries))
-    memories: list[Memory | None] = []
+    locations: list[Location | None] = []
     words = []
     for argument in raw.arguments:
         if argument.slot >= 0:
-            memories.append(tensors[argument.slot])
+            locations.append(tensors[argument.slot])
         elif argument.use is Use.VALUE:
-            memories.append(None)
+            locations.append(None)
         else:
-            memories.append(Memory(buffer := device.allocate(argument.nbytes)))
+            locations.append(Location(buffer := device.allocate(argument.nbytes)))
             if argument.use is Use.STATUS:
                 buffer.write(np.zeros(1, np.int64))
                 words.append(buffer)
     if raw.code.language == "llvm":
-        seconds = _launch_on_cores(built, raw, memories, threads)
+        seconds = _launch_on_cores(built, raw, locations, threads)
     else:
-        seconds = _launch_on_grids(device, built, raw, memories)
+        seconds = _launch_on_grids(device, built, raw, locations)
     if seconds is None or any(word.read(np.dtype(np.int64), ()) for word in words):
         raise IndexError(f"{raw.name} set its status word, which says that an index in its inputs is out of range")
     return seconds
 
 
-def _launch_on_cores(library: Library, raw: RawLaunch, memories: Memories, threads: int) -> float | None:
+def _launch_on_cores(library: Library, raw: RawLaunch, locations: Locations, threads: int) -> float | None:
     """The CPU's runner passes the arrays, a status word of its own, and the values, in that order."""
-    pairs = zip(raw.arguments, memories, strict=True)
-    arrays = [memory for argument, memory in pairs if memory and argument.use is not Use.STATUS]
+    pairs = zip(raw.arguments, locations, strict=True)
+    arrays = [location for argument, location in pairs if location and argument.use is not Use.STATUS]
     values = [int.from_bytes(argument.value, "little") for argument in raw.arguments if argument.use is Use.VALUE]
     source = Source(raw.code.text, tuple(entry.function for entry in raw.entries), raw.scratch_bytes)
     phases = tuple(Phase((math.prod(entry.blocks), 1, 1)) for entry in raw.entries)
     kernel = KernelBinary(raw.name, "", source, phases, (), (), (), (), flops=0, bytes=0, work=0, has_fixed_work=False)
-    places = tuple(Place(number, memory.offset) for number, memory in enumerate(arrays))
+    places = tuple(Place(number, location.offset) for number, location in enumerate(arrays))
     script = Script((Dispatch(kernel, places, tuple(range(len(values)))),), len(arrays), (UINT64,) * len(values), None)
-    job = CpuRoutine(script, threads, lambda _: library).job([memory.buffer for memory in arrays], values)
+    job = CpuRoutine(script, threads, lambda _: library).job([location.buffer for location in arrays], values)
     return None if isinstance(outcome := job.run_timed(), Fault) else outcome[0]
 
 
-def _launch_on_grids(device: Any, functions: Sequence[Any], raw: RawLaunch, memories: Memories) -> float:
-    """Each argument's place among the buffers, or among the scalars, is its place among the arguments."""
-    is_wgsl, memories = raw.code.language == "wgsl", list(memories)
+def _launch_on_grids(device: Any, functions: Sequence[Any], raw: RawLaunch, locations: Locations) -> float:
+    """Launch on a GPU's driver. Buffers and scalars are both numbered by their position among the arguments."""
+    is_wgsl, locations = raw.code.language == "wgsl", list(locations)
     arguments: list[Region | int] = []
     for place, given in enumerate(raw.arguments):
         nbytes = aligned(max(given.nbytes, 1), 4) if is_wgsl else max(given.nbytes, 1)
         if is_wgsl and given.use is Use.VALUE:  # WGSL reads a value from a buffer too
             nbytes = aligned(max(len(given.value), 1), 16)
             (uniform := device.allocate(nbytes)).write(np.frombuffer(given.value.ljust(nbytes, b"\0"), np.uint8))
-            memories[place] = Memory(uniform)
-        memory = memories[place]
+            locations[place] = Location(uniform)
+        location = locations[place]
         arguments.append(
-            Region(place, memory.offset, nbytes if memory.offset or is_wgsl else None) if memory else place
+            Region(place, location.offset, nbytes if location.offset or is_wgsl else None) if location else place
         )
     if is_wgsl:
         bindings = tuple((given.binding, _binding_kind(given)) for given in raw.arguments)
@@ -126,7 +126,7 @@ def _launch_on_grids(device: Any, functions: Sequence[Any], raw: RawLaunch, memo
     with device, _as_kernel_failure(device, raw):
         for step in steps:
             _refuse_wrong_blocks(device, raw, step)
-        blocks = [memory and memory.buffer.memory for memory in memories]
+        blocks = [location and location.buffer.memory for location in locations]
         return float(sum(device.batch(steps).time(blocks, [given.value for given in raw.arguments])))
 
 
@@ -181,7 +181,7 @@ def _build_llvm(device: Any, code: Code, functions: tuple[str, ...]) -> Library:
 
 
 def compile_for_absent(code: Code, target: Target) -> nvrtc.Compiled | None:
-    """Find the errors in source that cannot be run here. It needs only NVRTC, or LLVM."""
+    """Compile for a device that this machine may lack, to find the source's errors. It needs only NVRTC, or LLVM."""
     try:
         if code.language == "cuda":
             return nvrtc.compile_cuda(code.text, target)

@@ -1,6 +1,7 @@
-"""Runs raw source on copies of its tensors, each between two margins, and looks afterwards at what it changed.
+"""Runs raw source on copies of its tensors, and then checks that it wrote only to its outputs.
 
-The margins, and outputs that start as nothing, are full of NaN, so a stray read or a missing write shows in the result.
+Each copy lies between two *margins*, like a sanitiser's red zones. The margins, and outputs that have no contents yet,
+are filled with NaN, so a read out of bounds or a missing write shows in the result.
 """
 
 from __future__ import annotations
@@ -41,25 +42,29 @@ def run_guarded(
     repeat_seconds: float = 0.0,
     announce: Callable[[bool], None] = lambda is_running: None,
 ) -> Outcome:
-    """`contents` are by slot. `announce` is told when the user's code starts to run, and when it has finished."""
+    """Launch once and check the writes, then repeat the launch for `repeat_seconds`, to time it.
+
+    `contents` has the bytes of each of `raw.tensors`, or None for an output that starts empty. `announce` is told when
+    the user's code starts to run, and when it has finished.
+    """
     device = open_device(raw.code.device)
     drivers.build(raw.code, tuple(entry.function for entry in raw.entries))
     images = [filler(tensor.use, aligned(tensor.nbytes, 8) + 2 * _MARGIN) for tensor in raw.tensors]
-    memories = [drivers.Memory(device.allocate(len(image)), _MARGIN) for image in images]
-    for image, given, memory in zip(images, contents, memories, strict=True):
+    locations = [drivers.Location(device.allocate(len(image)), _MARGIN) for image in images]
+    for image, given, location in zip(images, contents, locations, strict=True):
         if given is not None:
             image[_MARGIN : _MARGIN + len(given)] = given
-        memory.buffer.write(image)
+        location.buffer.write(image)
 
     def once() -> float:
         announce(True)
-        seconds = drivers.launch(raw, memories, threads)
+        seconds = drivers.launch(raw, locations, threads)
         announce(False)
         return seconds
 
     seconds, outputs = [once()], []
-    for tensor, before, memory in zip(raw.tensors, images, memories, strict=True):
-        after = memory.buffer.read(np.dtype(np.uint8), before.shape)
+    for tensor, before, location in zip(raw.tensors, images, locations, strict=True):
+        after = location.buffer.read(np.dtype(np.uint8), before.shape)
         _refuse_stray_writes(raw, tensor, before != after)
         outputs += [after[_MARGIN : _MARGIN + tensor.nbytes]] * (tensor.use is Use.OUTPUT)
     deadline = time.perf_counter() + repeat_seconds

@@ -1,4 +1,4 @@
-"""A script with raw source in it. The device runs the stretches between raw kernels, which run on their own devices.
+"""Runs a script that has raw kernels among its generated ones. Each raw kernel runs on the device of its language.
 
 Raw source can fail at any point, so a plan that has some overwrites none of its inputs.
 """
@@ -35,7 +35,7 @@ class RawRoutine:
                 self.parts += zip(numbers, (partial(self.run_raw, command) for command in commands), strict=True)
             else:
                 routine = device.load(script._replace(commands=commands), threads)
-                self.parts.append((numbers[0], partial(_run_stretch, routine)))
+                self.parts.append((numbers[0], partial(_run_routine, routine)))
 
     def job(self, buffers: Sequence[Buffer], scalars: Sequence[Number]) -> _Job:
         return _Job(self.parts, buffers, scalars)
@@ -44,20 +44,22 @@ class RawRoutine:
         from nbgrad.devices.raw import child, drivers  # few programs need these
 
         raw: RawLaunch = dispatch.kernel.code
-        memories = [drivers.Memory(buffers[place.buffer], place.offset) for place in dispatch.places]
+        locations = [drivers.Location(buffers[place.buffer], place.offset) for place in dispatch.places]
         # WebGPU cannot bind one buffer, such as the arena, both to be only read and to be written.
-        is_shared = raw.code.language == "wgsl" and len({place.buffer for place in dispatch.places}) < len(memories)
+        is_shared = raw.code.language == "wgsl" and len({place.buffer for place in dispatch.places}) < len(locations)
         if raw.seconds is None and raw.code.device == self.device.name and not is_shared:
-            return [drivers.launch(raw, memories, self.threads)]
+            return [drivers.launch(raw, locations, self.threads)]
         inputs = sum(tensor.use is Use.INPUT for tensor in raw.tensors)
         filled = {*range(inputs), *(inputs + output for _, output in dispatch.kernel.in_place)}
         contents = [
-            memory.buffer.read(np.dtype(np.uint8), (tensor.nbytes,), memory.offset) if tensor.slot in filled else None
-            for tensor, memory in zip(raw.tensors, memories, strict=False)
+            location.buffer.read(np.dtype(np.uint8), (tensor.nbytes,), location.offset)
+            if tensor.slot in filled
+            else None
+            for tensor, location in zip(raw.tensors, locations, strict=False)
         ]
         outputs, seconds = child.run(raw, contents, self.threads)
         destinations = [
-            memory for tensor, memory in zip(raw.tensors, memories, strict=False) if tensor.use is Use.OUTPUT
+            location for tensor, location in zip(raw.tensors, locations, strict=False) if tensor.use is Use.OUTPUT
         ]
         for data, (buffer, offset) in zip(outputs, destinations, strict=True):
             staging = self.device.allocate(len(data))  # a buffer can be written only from its start
@@ -66,7 +68,7 @@ class RawRoutine:
         return seconds
 
 
-def _run_stretch(
+def _run_routine(
     routine: Routine, buffers: Sequence[Buffer], scalars: Sequence[Number], timed: bool
 ) -> Fault | list[float] | None:
     job = routine.job(buffers, scalars)

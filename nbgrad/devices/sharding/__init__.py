@@ -1,6 +1,6 @@
-"""Runs one schedule on several devices at once.
+"""Several devices that act as one, each holding a shard of every tensor. `runtime.distributed` runs schedules on them.
 
-A `group` is those devices, and a tensor's buffer on it is `shards`, one for each. A sharded `program` cuts its script
-at each exchange, and a `job` runs the pieces. `collectives` carries out an exchange over a `link`: between `threads` of
-this process, or between MPI's `ranks`, whose `meetings` make sure that none waits for another that will never come.
+A `group` is those devices, under one of the `names`, and a tensor's buffer on it is `shards`. They exchange arrays over
+a `link`: between the `threads` of this process, or between MPI's `ranks`. A `rendezvous` before each collective keeps a
+rank from waiting for another that will never come, and a `watchdog` reports one that dies.
 """

@@ -9,24 +9,29 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[Any]
+HostArray = NDArray[Any]
 Shapes = Sequence[tuple[int, ...]]
 
 
 class Link(Protocol):
-    """Every device makes the same calls, in the same order. What one receives lasts until the end of its block."""
+    """The collectives that a group's devices communicate by. Every device makes the same calls, in the same order.
 
-    def gather(self, device: int, sent: Array, shapes: Shapes) -> AbstractContextManager[Sequence[Array]]:
-        """Send one array to all, and receive one from each, of these shapes."""
+    `gather` and `swap` are context managers: the arrays that they yield are valid until the end of the `with` block.
+    """
 
-    def swap(self, device: int, sent: Sequence[Array], shapes: Shapes) -> AbstractContextManager[Sequence[Array]]:
-        """Send an array to each, and receive one from each."""
+    def gather(self, device: int, sent: HostArray, shapes: Shapes) -> AbstractContextManager[Sequence[HostArray]]:
+        """All-gather: send one array to every device, and receive one from each, of these shapes."""
 
-    def all_reduce(self, device: int, source: Array, result: Array, combine: np.ufunc) -> None:
+    def swap(
+        self, device: int, sent: Sequence[HostArray], shapes: Shapes
+    ) -> AbstractContextManager[Sequence[HostArray]]:
+        """All-to-all: send a different array to each device, and receive one from each, of these shapes."""
+
+    def all_reduce(self, device: int, source: HostArray, result: HostArray, combine: np.ufunc) -> None:
         """Combine long, flat arrays, with no device sending more than twice its own. All get the same bits."""
 
 
-def fold(arrays: Sequence[Array], result: Array, combine: np.ufunc) -> None:
+def fold(arrays: Sequence[HostArray], result: HostArray, combine: np.ufunc) -> None:
     """Combine arrays in order, so that every device rounds alike."""
     if len(arrays) == 1:
         result[...] = arrays[0]

@@ -1,10 +1,13 @@
-"""Ranks meet before they communicate, so that none waits for ever in a collective that another will not enter.
+"""A rendezvous: all ranks agree on their next collective before any of them enters it.
 
-A collective cannot be taken back, but a meeting can. Each rank tells every other what it is about to do, and when it
-has stopped running code. Those are small messages between pairs of ranks, on a communicator of our own.
+A rank cannot leave an MPI collective, so it would wait for ever if another rank had raised an error, or had taken
+another branch. It can leave a rendezvous, which is made of small messages between pairs of ranks, on a communicator of
+our own:
 
-An offer to meet may have been withdrawn by the time that it is read. So a rank that has everyone's offer says which
-offers it accepts, and goes ahead once all have accepted the same. None withdraws while it has everyone's offer.
+- Each rank sends every other an *offer*, which says what it is about to do. It also says when it stops running code.
+- A rank that gives up waiting *withdraws* its offer, so an offer may be stale by the time that it is read.
+- A rank that has everyone's offer says which offers it *accepts*, and does not withdraw while it has them all.
+- It goes ahead once every rank has accepted the same offers.
 """
 
 from __future__ import annotations
@@ -91,17 +94,20 @@ class Rendezvous:
         raise RankError(f"these ranks can no longer communicate, because {self._breakage}. Start them again.")
 
     @contextmanager
-    def together(self, purpose: str, content: Any = None) -> Iterator[Sequence[Any]]:
-        """Enter the block once every rank is about to, and give the `content` of each. Ctrl-C waits for its end."""
+    def rendezvous(self, purpose: str, content: Any = None) -> Iterator[Sequence[Any]]:
+        """Enter the block once every rank is about to, and yield the list of each rank's `content`.
+
+        Ranks whose `purpose` differs raise RankError. Ctrl-C is held back until the block has ended.
+        """
         with interrupts_deferred() as interrupts:
-            said = self._meet(purpose, content, interrupts)
+            said = self._agree(purpose, content, interrupts)
             try:
                 yield said
             except BaseException as problem:
                 self._break(f"rank {self.rank} raised {type(problem).__name__} in the middle of a step")
                 raise
 
-    def _meet(self, purpose: str, content: Any, interrupts: Sequence[object]) -> list[Any]:
+    def _agree(self, purpose: str, content: Any, interrupts: Sequence[object]) -> list[Any]:
         began, accepted = time.monotonic(), tuple[int, ...]()
 
         def all_agree() -> bool:
@@ -148,7 +154,7 @@ class Rendezvous:
         self._tell("away", finished if problem is None else f"raised {type(problem).__name__}: {str(problem)[:500]}")
 
     def leave(self) -> None:
-        """Say that this process is ending, and hear the others out, since MPI wants every message received."""
+        """Say that this process is ending, and wait for the others to, since MPI wants every message received."""
         if self._has_left or MPI.Is_finalized():
             return
         self._has_left = True

@@ -20,7 +20,7 @@ BYTE = np.dtype(np.uint8)
 
 
 class Cut(NamedTuple):
-    """How a tensor is split, with the sizes that it has now."""
+    """How a tensor is split among devices, with any symbolic sizes replaced by their values in this launch."""
 
     split: Split
     shape: tuple[int, ...]
@@ -28,12 +28,15 @@ class Cut(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """The positions before the split axis. Each device has one run of bytes from each."""
+        """The product of the sizes before the split axis.
+
+        Seen as a matrix of bytes with this many rows, the tensor is split by columns.
+        """
         return math.prod(self.shape[: self.split.axis])
 
     @property
     def runs(self) -> list[slice]:
-        """Each device's bytes of one row."""
+        """The columns of that matrix that each device holds."""
         axis = self.split.axis
         inner = math.prod(self.shape[axis + 1 :]) * self.itemsize
         spans = (self.split.span(self.shape[axis], device) for device in range(self.split.devices))

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nbgrad.devices.sharding.link import Array, Shapes, pieces
+from nbgrad.devices.sharding.link import HostArray, Shapes, pieces
 
-Shown = TypeVar("Shown")
+Shared = TypeVar("Shared")
 
 
 class ThreadLink:
@@ -19,31 +19,31 @@ class ThreadLink:
 
     def __init__(self, devices: int) -> None:
         self.barrier = threading.Barrier(devices)
-        self._shown: list[Any] = [None] * devices
+        self._shared: list[Any] = [None] * devices
 
     @contextmanager
-    def _showing(self, device: int, own: Shown) -> Iterator[list[Shown]]:
-        self._shown[device] = own
+    def _sharing(self, device: int, own: Shared) -> Iterator[list[Shared]]:
+        self._shared[device] = own
         self.barrier.wait()
-        yield self._shown.copy()
+        yield self._shared.copy()
         self.barrier.wait()  # nothing may be overwritten while another device still reads it
 
-    def gather(self, device: int, sent: Array, shapes: Shapes) -> AbstractContextManager[Sequence[Array]]:
-        return self._showing(device, sent)
+    def gather(self, device: int, sent: HostArray, shapes: Shapes) -> AbstractContextManager[Sequence[HostArray]]:
+        return self._sharing(device, sent)
 
     @contextmanager
-    def swap(self, device: int, sent: Sequence[Array], shapes: Shapes) -> Iterator[Sequence[Array]]:
-        with self._showing(device, sent) as shown:
-            yield [theirs[device] for theirs in shown]
+    def swap(self, device: int, sent: Sequence[HostArray], shapes: Shapes) -> Iterator[Sequence[HostArray]]:
+        with self._sharing(device, sent) as shared:
+            yield [theirs[device] for theirs in shared]
 
-    def all_reduce(self, device: int, source: Array, result: Array, combine: np.ufunc) -> None:
+    def all_reduce(self, device: int, source: HostArray, result: HostArray, combine: np.ufunc) -> None:
         """A ring. Each piece goes round once to be summed and once more to be copied, and all pieces move at once."""
-        count = len(self._shown)
+        count = len(self._shared)
         if count == 1:
             result[...] = source
         cuts = pieces(len(source), count)
-        with self._showing(device, (source, result)) as shown:
-            left_source, left_result = shown[device - 1]
+        with self._sharing(device, (source, result)) as shared:
+            left_source, left_result = shared[device - 1]
             for step in range(count - 1):
                 piece = cuts[device - step - 1]
                 combine((left_result if step else left_source)[piece], source[piece], out=result[piece])

@@ -1,7 +1,7 @@
 """A small process that says what a rank cannot: that it is stuck waiting to start, or that it has died.
 
 mpiexec ends the other ranks when one ends abruptly and, if that one's status was 0, prints nothing. A rank that waits
-in MPI_Init runs no Python. So the witness listens on a pipe, for one line once the ranks have met and one more when
+in MPI_Init runs no Python. So the watchdog listens on a pipe, for one line once the ranks have met and one more when
 its own leaves in good order.
 """
 
@@ -16,7 +16,7 @@ from contextlib import suppress
 _PATIENCE_SECONDS = 10
 
 
-class Witness:
+class Watchdog:
     def __init__(self) -> None:
         command = [sys.executable, "-I", "-S", __file__]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)

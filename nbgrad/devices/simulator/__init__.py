@@ -2,5 +2,4 @@
 
 `device` launches each phase through `threads`, which runs the lowered loops for many threads at once. `memory` holds
 the arrays and finds the races, `warps` does matrix instructions, and `traffic` counts what each access would cost.
-`second_opinion` runs a hand-written kernel here for `--check`.
 """

@@ -1,4 +1,9 @@
-"""The simulator's arrays. Each element knows who has touched it since the last barrier, and whether it is junk."""
+"""The simulator's arrays, which detect data races and reads of uninitialised memory.
+
+Each element records which threads have touched it since the last barrier. It also records whether it is *junk*: never
+written, or computed from an element that was never written. Each record is a *mark*: one integer that packs the number
+of a thread, or of an element, with the line of the access.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +33,7 @@ def without_line(mark: Any) -> tuple[int, int]:
 
 
 class Race(NamedTuple):
-    """The access at this place in a list of them clashes with another thread's."""
+    """A data race: the access at index `at`, among those of one instruction, conflicts with another thread's."""
 
     at: int
     other: int  # that thread, with its line

@@ -1,6 +1,7 @@
-"""Runs one phase of a lowered kernel. Thousands of threads go in step, each a position in NumPy's arrays.
+"""Runs one phase of a lowered kernel. Thousands of threads run in lockstep, each a position in NumPy's arrays.
 
-Going in step would hide a missing barrier, so races are found from who touched what, and never from the values.
+Lockstep would hide a missing barrier, so races are found from which thread touched which element, and never from the
+values.
 """
 
 from __future__ import annotations
@@ -66,6 +67,8 @@ class Simulation:
 
 
 class _Batch(Interpreter):
+    """Some of a grid's blocks, interpreted together. `active` lists the threads that run the current statement."""
+
     def __init__(self, simulation: Simulation, phase: Section, blocks: range) -> None:
         self.simulation, self.phase, self.blocks, self.size = simulation, phase, blocks, grid_of(phase).threads
         super().__init__(simulation.variables, (len(blocks) * self.size,))
@@ -111,7 +114,10 @@ class _Batch(Interpreter):
                 elements.history.forget(arrived)
 
     def together(self, size: int, what: str, team: str) -> NDArray[np.bool_]:
-        """Which teams of neighbouring threads are here. Each must be here whole, or not at all."""
+        """Which teams (warps or blocks) of `size` threads have reached this statement.
+
+        It is an error for only part of a team to reach it, since on a GPU that part would wait for the rest.
+        """
         counts = np.bincount(self.active // size, minlength=len(self.everyone) // size)
         if (is_parted := (counts[self.active // size] != size) | bool(self.size % size)).any():
             self.fail(int(is_parted.argmax()), f"reaches {what} that some of its {team} never will")
@@ -133,6 +139,7 @@ class _Batch(Interpreter):
         return Computed(self.for_everyone(elements.values[places]), None if marks is None else self.for_everyone(marks))
 
     def for_everyone(self, values: NDArray[Any]) -> NDArray[Any]:
+        """The inverse of `own`: the active threads' values, with zeros for the other threads."""
         if len(self.active) == len(self.everyone):
             return values
         whole = np.zeros(values.shape[:-1] + self.everyone.shape, values.dtype)
@@ -192,7 +199,7 @@ class _Batch(Interpreter):
         return f"thread {thread % self.size} of block {thread // self.size}"
 
     def fail(self, at: int, problem: str, *others: int) -> NoReturn:
-        """Blame the active thread at this place in their list."""
+        """Raise an error about the thread `active[at]`, which quotes the current line and the `others`."""
         procedure, thread = self.simulation.procedure, int(self.active[at]) + self.blocks.start * self.size
         source = str(procedure).splitlines()
         quoted = "".join(f"\n{line:5}  {source[line - 1].strip()}" for line in sorted({self.line, *others}))

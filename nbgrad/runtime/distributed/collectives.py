@@ -10,19 +10,22 @@ import numpy as np
 from nbgrad.compile.interpret.graph import UFUNCS
 from nbgrad.compile.ir.sharding import Collective, Split
 from nbgrad.compile.sharding.exchanges import SMALL_BYTES
-from nbgrad.devices.sharding.link import Array, Link, fold
+from nbgrad.devices.sharding.link import HostArray, Link, fold
+
+Arrays = Sequence[HostArray]
 
 
-def _parts(array: Array, split: Split, own: Split | None, device: int) -> list[Array]:
-    """Views of what falls to each device under `split`, of an array that is this device's part under `own`."""
+def _parts(array: HostArray, split: Split, own: Split | None, device: int) -> list[HostArray]:
+    """Cut an array into a view for each device, along the axis of `split`.
+
+    The array is this device's part of a tensor that is split as `own` says, or the whole tensor if that is None.
+    """
     first, before = own.chunk * device if own and own.axis == split.axis else 0, (slice(None),) * split.axis
     edges = [max(other * split.chunk - first, 0) for other in range(split.devices + 1)]
     return [array[(*before, slice(start, stop))] for start, stop in pairwise(edges)]
 
 
-def take_part(
-    link: Link, device: int, devices: int, collective: Collective, sources: Sequence[Array], results: Sequence[Array]
-) -> None:
+def take_part(link: Link, device: int, devices: int, collective: Collective, sources: Arrays, results: Arrays) -> None:
     """Fill `results` from every device's `sources`. Only an all-reduce has more than one of each."""
     _, combiner, had, wanted = collective
     source, result = sources[0], results[0]
@@ -49,7 +52,7 @@ def take_part(
             start += array.size
 
 
-def _all_reduce(link: Link, device: int, devices: int, source: Array, result: Array, combine: np.ufunc) -> None:
+def _all_reduce(link: Link, device: int, devices: int, source: HostArray, result: HostArray, combine: np.ufunc) -> None:
     if source.nbytes > SMALL_BYTES:
         return link.all_reduce(device, source, result, combine)
     # Direct: each device takes every other's array, which moves more than a ring does but waits only once.

@@ -20,7 +20,7 @@ from nbgrad.devices.buffer import Buffer
 from nbgrad.devices.device import Dispatch
 from nbgrad.devices.sharding.group import DeviceGroup
 from nbgrad.devices.sharding.shards import Cut, Shards
-from nbgrad.runtime.distributed.job import Lane, Piece, ShardedJob, shape_now
+from nbgrad.runtime.distributed.job import Lane, Segment, ShardedJob, shape_now
 from nbgrad.runtime.executable import Executable, Launch, Plan, load
 
 
@@ -31,7 +31,10 @@ def on_group(graph: Graph, group: DeviceGroup, inputs: Sequence[Split | None]) -
 
 
 class ShardedExecutable(Executable):
-    """As an `Executable`, it is the first local device's. `threads` are for each device."""
+    """An executable for each local device, in `members`. `threads` are for each device.
+
+    What it inherits, such as `schedule` and `binary`, is the first local device's.
+    """
 
     group: DeviceGroup
 
@@ -66,7 +69,7 @@ class ShardedPlan(Plan):
         graph, exchanges = executable.graph, executable.schedule.exchanges
         assert graph.sharding
         self._plans = {index: Plan(member, positions, donated) for index, member in executable.members.items()}
-        self._pieces: dict[int, list[Piece | Exchange]] = {}
+        self._segments: dict[int, list[Segment | Exchange]] = {}
         slots = {node.argument(int): node for node in graph.nodes if node.op is Op.INPUT}
         self._inputs = [(slots[slot], split) for slot, split in enumerate(graph.sharding.inputs)]
         self._results = [
@@ -89,13 +92,13 @@ class ShardedPlan(Plan):
         scalars = [*scalars[: len(executable.graph.variables) - 1], next(iter(group.local))]
         if tuned := self._retuned(scalars):
             return tuned.prepare(inputs, scalars)
-        self._pieces = self._pieces or {index: _cut_script(plan) for index, plan in self._plans.items()}
+        self._segments = self._segments or {index: _cut_script(plan) for index, plan in self._plans.items()}
         given = [self._as_compiled(x, *expected, scalars) for x, expected in zip(inputs, self._inputs, strict=True)]
         lanes = []
         for place, (index, plan) in enumerate(self._plans.items()):
             buffers = [shards.parts[place] for shards in given]
             buffers += map(plan.executable.device.allocate, plan.memory.allocations)
-            lanes.append(Lane(index, plan, self._pieces[index], buffers))
+            lanes.append(Lane(index, plan, self._segments[index], buffers))
         results = self._make_results(given, lanes, scalars)
         sizes = f" of sizes {executable.measure(self._symbolic, scalars)}" if self._symbolic else ""
         job = ShardedJob(group, lanes, scalars, self._random, self._purpose + sizes)
@@ -138,18 +141,21 @@ class ShardedPlan(Plan):
         return results
 
 
-def _cut_script(plan: Plan) -> list[Piece | Exchange]:
-    """One device's steps. The commands that overwrite inputs start a piece, since until then it can be abandoned."""
+def _cut_script(plan: Plan) -> list[Segment | Exchange]:
+    """Cut one device's script into segments, with the exchanges between them.
+
+    The first command that overwrites an input also starts a segment, since until then the launch can be abandoned.
+    """
     script, executable = plan.script, plan.executable
     starts = [0, *(number + 1 for number, command in enumerate(script.commands) if isinstance(command, Dispatch))]
     exchanges: dict[int, list[Exchange]] = {}
     for exchange in executable.schedule.exchanges:
         exchanges.setdefault(starts[exchange.before], []).append(exchange)
     commit = None if plan.memory.first_overwrite is None else starts[plan.memory.first_overwrite]
-    steps: list[Piece | Exchange] = []
+    steps: list[Segment | Exchange] = []
     for start, stop in pairwise(sorted({0, len(script.commands), commit or 0, *exchanges})):
         overwrite = (script.first_overwrite or 0) - start if start == commit else None
         own = script._replace(commands=script.commands[start:stop], first_overwrite=overwrite)
         steps += exchanges.get(start, ())
-        steps.append(Piece(start, load(executable.device, own, executable.threads), start == commit))
+        steps.append(Segment(start, load(executable.device, own, executable.threads), start == commit))
     return [*steps, *exchanges.get(len(script.commands), ())]

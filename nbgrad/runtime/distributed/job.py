@@ -1,4 +1,4 @@
-"""One run of a sharded plan: every device works through its pieces at the same time, and they meet at each exchange.
+"""One run of a sharded plan. The devices run their segments at the same time, and synchronise at each exchange.
 
 A check's result is all-reduced like any other, so a bad index stops every device at the same command.
 """
@@ -25,14 +25,14 @@ from nbgrad.devices.cpu.workers import finish_background_work
 from nbgrad.devices.device import Dispatch, Fault, Job, PythonJob, Routine, copy_on_device
 from nbgrad.devices.interrupts import interrupts_deferred
 from nbgrad.devices.sharding.group import DeviceGroup
-from nbgrad.devices.sharding.link import Array, Link, Span
+from nbgrad.devices.sharding.link import HostArray, Link, Span
 from nbgrad.devices.sharding.threads import ThreadLink
 from nbgrad.runtime.distributed.collectives import take_part
 from nbgrad.runtime.executable import Executable, Plan
 from nbgrad.runtime.observers import Timeline
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """The commands between two exchanges."""
 
     start: int  # the number of the first
@@ -41,9 +41,9 @@ class Piece(NamedTuple):
 
 
 class Lane:
-    """What one device does in a launch."""
+    """One device's share of a launch: its segments and exchanges, and its buffers. It is one row of a timeline."""
 
-    def __init__(self, index: int, plan: Plan, steps: Sequence[Piece | Exchange], buffers: list[Buffer]) -> None:
+    def __init__(self, index: int, plan: Plan, steps: Sequence[Segment | Exchange], buffers: list[Buffer]) -> None:
         self.index, self.plan, self.steps, self.buffers = index, plan, steps, buffers
         self.device = plan.executable.device
         self.scalars: list[Number] = []
@@ -61,8 +61,8 @@ class Lane:
         """Do what may run out of memory, before any device waits for this one."""
         self.scalars = [*scalars[:-1], self.index]
         passed = [*self.scalars, *self.plan.executable.binary.literals]
-        pieces = (step for step in self.steps if isinstance(step, Piece))
-        self.jobs = {piece.start: piece.routine.job(self.buffers, passed) for piece in pieces}
+        segments = (step for step in self.steps if isinstance(step, Segment))
+        self.jobs = {segment.start: segment.routine.job(self.buffers, passed) for segment in segments}
 
     def run(self, group: DeviceGroup, link: Link, may_commit: Callable[[], bool], is_timed: bool) -> Fault | None:
         exchanges = 0
@@ -122,7 +122,7 @@ def shape_now(executable: Executable, node: Node, scalars: Sequence[Number]) -> 
     return executable.measure(node.shape, scalars) if Symbolic in map(type, node.shape) else node.shape  # type: ignore[return-value]
 
 
-def _view(buffer: HostBuffer, dtype: np.dtype[np.generic], shape: tuple[int, ...], offset: int) -> Array:
+def _view(buffer: HostBuffer, dtype: np.dtype[np.generic], shape: tuple[int, ...], offset: int) -> HostArray:
     return np.ndarray(shape, dtype, buffer.block[0], offset)
 
 
@@ -193,7 +193,7 @@ class ShardedJob(PythonJob):
                 self.committed = fault is None
             return fault
         drawn = [self.scalars[place] for place in self.random]
-        with ranks.together(self.purpose, (drawn, is_timed)) as said:
+        with ranks.rendezvous(self.purpose, (drawn, is_timed)) as said:
             if said[0][0] != drawn:  # or a replicated tensor's random numbers would differ between ranks
                 for place, number in zip(self.random, said[0][0], strict=True):
                     self.scalars[place] = number
