@@ -1,1 +1,6 @@
-"""Files that hold tensors, one module a format. Each is written through `atomic`, so that none is left half written."""
+"""Other programs' formats, read and written.
+
+- Files of tensors: `safetensors`, `pytorch` (with `pickled`) and `gguf` (with `gguf_header` and its `blocks`).
+- Programs: `onnx` runs ONNX models, `aten` is a back end for `torch.compile`, and `c` exports a function as C.
+- Shared by those: `mapped` leaves a tensor in its file, `atomic` replaces a file, and `extras` names a missing library.
+"""

@@ -14,7 +14,7 @@ from nbgrad.tensor.primitives import move
 from nbgrad.tensor.tensor import device_name
 
 if TYPE_CHECKING:
-    from nbgrad.formats.gguf_header import Entry
+    from nbgrad.formats.gguf_header import TensorInfo
 
 __all__ = ["gguf_load"]
 
@@ -73,7 +73,7 @@ def _read_parts(path: Path, count: object) -> tuple[dict[str, Any], dict[str, Te
     return first, tensors
 
 
-def _contents(file: OpenFile, entry: Entry) -> Tensor | Blocks:
+def _contents(file: OpenFile, entry: TensorInfo) -> Tensor | Blocks:
     from gguf import GGML_QUANT_SIZES
 
     kind, shape, device = entry.kind.name, entry.shape, device_name(None)

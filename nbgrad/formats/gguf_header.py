@@ -22,7 +22,7 @@ _MOST_AXES = 8
 _FORMATS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     name: str
     shape: tuple[int, ...]  # outermost axis first
     kind: GGMLQuantizationType
@@ -69,14 +69,15 @@ class _Reader:
         items = list(self.numbers(_FORMATS[kind], length)) if kind in _FORMATS else [self.text() for _ in range(length)]
         return items[0] if count is None else items
 
-    def entry(self) -> Entry:
+    def entry(self) -> TensorInfo:
         name, (axes,) = self.text(), self.numbers("I")
         if axes > _MOST_AXES:
             raise ValueError(f"{name} claims {axes} axes")
-        return Entry(name, self.numbers("Q", axes)[::-1], GGMLQuantizationType(*self.numbers("I")), *self.numbers("Q"))
+        shape, kind = self.numbers("Q", axes)[::-1], GGMLQuantizationType(*self.numbers("I"))
+        return TensorInfo(name, shape, kind, *self.numbers("Q"))
 
 
-def read_header(file: BinaryIO) -> tuple[dict[str, Any], list[Entry]]:
+def read_header(file: BinaryIO) -> tuple[dict[str, Any], list[TensorInfo]]:
     """Raises ValueError, with the reason, unless the header is sound and all of its tensors lie inside the file."""
     reader = _Reader(file)
     if reader.take(4) != b"GGUF":

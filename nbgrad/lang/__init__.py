@@ -1,5 +1,14 @@
 """The language of hand-written kernels, tiles and formulas. docs/kernels.md is its manual.
 
+A kernel is a Python function that is *traced*: it runs once, on stand-ins for its tensors, and each thing that it does
+to them is recorded as a statement.
+
+- `tracing` makes that run, `recorder` collects the statements, and `cleanup` simplifies them.
+- `buffers`, `scalars` and `tiles` are the stand-ins. They get their arithmetic from `elementwise`.
+- `control` has the loops and branches. `races` and `source_text` find mistakes in them.
+- `calling` puts the finished kernel, and its gradient, into a graph of tensors.
+- `formulas` is separate: it turns index notation into ordinary tensor operations.
+
 >>> from nbgrad import Tensor, lang
 >>> def row_sums(out, x):
 ...     for i in lang.parallel(x.shape[0]):

@@ -16,14 +16,14 @@ from nbgrad.compile.ir.node import Node, all_of, constant
 from nbgrad.compile.ir.size import largest
 from nbgrad.lang.elementwise import Function, Traced, Writable, apply
 from nbgrad.lang.recorder import recorder
-from nbgrad.lang.scalars import Accumulator, Scalar, innermost, to_element, to_index, to_scalar
-from nbgrad.lang.tiles import Span, Tile, View, is_whole, new_registers
+from nbgrad.lang.scalars import Accumulator, TracedScalar, innermost, to_element, to_index, to_scalar
+from nbgrad.lang.tiles import ArrayTile, Tile, TileAxis, is_whole, new_registers
 from nbgrad.tensor.dtypes import DTypeLike, dtype_of_number, to_dtype
 
 _MOST_BYTES = 1 << 30
 
 
-class Buffer(Writable):
+class ArrayRef(Writable):
     """An array inside a kernel. `a[i, j]` is an element, and `a[i : i + 16, :]` a tile."""
 
     def __init__(self, array: Array) -> None:
@@ -50,7 +50,7 @@ class Buffer(Writable):
             return self._view(items)
         current, position = recorder(), self._position(items)
         value = current.element(self.array, position, self._checked(position, "reads"))
-        return Scalar(current.snapshot(self.array, value), current.scope)
+        return TracedScalar(current.snapshot(self.array, value), current.scope)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         items = self._items(index)
@@ -59,12 +59,13 @@ class Buffer(Writable):
         position, element = self._position(items), to_element(value, self.dtype, self.array.name)
         recorder().write(self.array, position, self._checked(position, "writes"), element)
 
-    def get(self, *index: Any, default: Any = 0) -> Scalar:
+    def get(self, *index: Any, default: Any = 0) -> TracedScalar:
         """The element at an index, or `default` where that is outside the array. No index counts from the end."""
         items = self._items(index[0] if len(index) == 1 else index)
         current, position = recorder(), tuple(to_index(item, "an index") for item in items)
-        inside, other = all_of(current.doubts(self.array, position)), to_element(default, self.dtype, self.array.name)
-        return Scalar(current.snapshot(self.array, current.element(self.array, position, inside, other)), current.scope)
+        inside = all_of(current.bounds_tests(self.array, position))
+        value = current.element(self.array, position, inside, to_element(default, self.dtype, self.array.name))
+        return TracedScalar(current.snapshot(self.array, value), current.scope)
 
     def _items(self, index: Any) -> Sequence[Any]:
         items, name = list(index) if isinstance(index, tuple) else [index], self.array.name
@@ -87,14 +88,14 @@ class Buffer(Writable):
 
     def _checked(self, position: Index, verb: str) -> Node:
         current = recorder()
-        tests = current.doubts(self.array, position)
+        tests = current.bounds_tests(self.array, position)
         for axis, test in enumerate(tests):
             current.check(self.array, axis, position[axis], test, verb)
         return all_of(tests)
 
     # As a tile.
 
-    def _view(self, items: Sequence[Any]) -> View:
+    def _view(self, items: Sequence[Any]) -> ArrayTile:
         current = recorder()
         spans = {axis: _span(item, self.shape[axis]) for axis, item in enumerate(items) if isinstance(item, slice)}
         if len(spans) > 2:
@@ -103,10 +104,10 @@ class Buffer(Writable):
             spans[axis].start if axis in spans else _from_front(item, self.shape[axis])
             for axis, item in enumerate(items)
         )
-        for axis, test in enumerate(current.doubts(self.array, corner)):
+        for axis, test in enumerate(current.bounds_tests(self.array, corner)):
             if axis not in spans:
                 current.check(self.array, axis, corner[axis], test, "takes a tile from")
-        return View(self.array, corner, spans, innermost(current.scopes))
+        return ArrayTile(self.array, corner, spans, innermost(current.scopes))
 
     def as_operand(self) -> Any:
         return self[...]
@@ -115,7 +116,7 @@ class Buffer(Writable):
         self[...] = apply(function, self, other)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self[...], name) if self.ndim and hasattr(View, name) else super().__getattr__(name)
+        return getattr(self[...], name) if self.ndim and hasattr(ArrayTile, name) else super().__getattr__(name)
 
     def __matmul__(self, other: Any) -> Any:
         return self[...] @ other
@@ -127,7 +128,7 @@ def _from_front(item: Any, size: int) -> Node:
     return to_index(item + size if is_from_end else item, "an index")
 
 
-def _span(item: slice, size: int) -> Span:
+def _span(item: slice, size: int) -> TileAxis:
     start = constant(0) if item.start is None else _from_front(item.start, size)
     stop = constant(size) if item.stop is None else _from_front(item.stop, size)
     step = 1 if item.step is None else operator.index(item.step)
@@ -139,7 +140,7 @@ def _span(item: slice, size: int) -> Span:
             "a tile's size is fixed when the kernel is built, and is at least 1, as in a[i : i + 16]. It may hang over "
             "the array's edge: there it reads zeros and writes nothing."
         )
-    return Span(start, length.value, step)
+    return TileAxis(start, length.value, step)
 
 
 def _shape(given: int | Sequence[int], dtype: DType) -> tuple[int, ...]:
@@ -168,20 +169,20 @@ def accumulator(start: Any = 0.0, dtype: DTypeLike | None = None) -> Accumulator
     return result
 
 
-def local(shape: int | Sequence[int], dtype: DTypeLike = FLOAT32, fill: Any = 0) -> Buffer:
+def local(shape: int | Sequence[int], dtype: DTypeLike = FLOAT32, fill: Any = 0) -> ArrayRef:
     """An array for the iteration or the thread that makes it, full of `fill`. A small one lives in registers."""
     current, dtype = recorder(), _dtype(dtype)
     array = current.declare("held", dtype, _shape(shape, dtype), Memory.SCRATCH, current.scope)
     current.emit(*filled(array, to_element(fill, dtype, array.name), as_vectors=not current.loops(Mode.VECTOR)))
-    return Buffer(array)
+    return ArrayRef(array)
 
 
-def shared(shape: int | Sequence[int], dtype: DTypeLike = FLOAT32) -> Buffer:
+def shared(shape: int | Sequence[int], dtype: DTypeLike = FLOAT32) -> ArrayRef:
     """An array that all of a block's threads can reach. It starts with no particular contents."""
     current, dtype = recorder(), _dtype(dtype)
     inner = current.loops(Mode.THREADS, Mode.VECTOR)
     home = current.scopes[inner[0].depth - 1] if inner else current.scope
-    return Buffer(current.declare("common", dtype, _shape(shape, dtype), Memory.SHARED, home))
+    return ArrayRef(current.declare("common", dtype, _shape(shape, dtype), Memory.SHARED, home))
 
 
 def registers(shape: Sequence[int], dtype: DTypeLike = FLOAT32, fill: Any = 0) -> Tile:

@@ -1,4 +1,4 @@
-"""Records one launch of a custom kernel, and the way back through it for gradients."""
+"""Adds a call of a custom kernel to the graph, with the vector-Jacobian product (VJP) that its `grad_fxn` gives."""
 
 from __future__ import annotations
 
@@ -31,16 +31,17 @@ def call(
     ]
     rule = _Backward(kernel, grad_fxn)
     if len(results) == 1:
-        return [primitives.with_gradient(results[0], operands, rule.of_one)]
+        return [primitives.with_gradient(results[0], operands, rule.of_sole_output)]
     if not rule.places:
         return [primitives.with_gradient(result, results, _no_gradients) for result in results]
-    # The outputs' gradients meet in one vector, so that `grad_fxn` is called once. The vector itself is never computed.
+    # The outputs are joined into one vector, which is never computed. The backward pass sums their gradients into that
+    # vector's gradient, and so calls `grad_fxn` once.
     # Each output also names the others, so that the launch that realises one realises them all.
     dtype = functools.reduce(promote, [results[number].dtype for number in rule.places])
     joined = primitives.concatenate([results[number].flatten().cast(dtype) for number in rule.places], 0)
-    meeting = primitives.with_gradient(joined, [*results, *operands], rule.of_several)
+    shared = primitives.with_gradient(joined, [*results, *operands], rule.of_joined)
     return [
-        primitives.with_gradient(result, [meeting], functools.partial(rule.to_meeting, number))
+        primitives.with_gradient(result, [shared], functools.partial(rule.of_part, number))
         for number, result in enumerate(results)
     ]
 
@@ -50,7 +51,11 @@ def _no_gradients(gradient: Tensor, result: Tensor, *operands: Tensor) -> list[N
 
 
 class _Backward:
-    """The gradient rules of one launch."""
+    """The VJP rules of one call.
+
+    A kernel with one output needs only `of_sole_output`. With several, `of_part` pads each output's gradient to its
+    place in the joined vector, and `of_joined` splits their sum again for `grad_fxn`.
+    """
 
     def __init__(self, kernel: Custom, grad_fxn: GradientFunction | None) -> None:
         self.kernel, self.grad_fxn = kernel, grad_fxn
@@ -62,14 +67,14 @@ class _Backward:
                 start, self.length = self.length, self.length + capacity(array.shape)
                 self.places[number] = slice(start, self.length)
 
-    def to_meeting(self, number: int, gradient: Tensor, result: Tensor, meeting: Tensor) -> list[Tensor]:
+    def of_part(self, number: int, gradient: Tensor, result: Tensor, joined: Tensor) -> list[Tensor]:
         place = self.places[number]
         return [primitives.pad(gradient.flatten(), [(place.start, self.length - place.stop)])]
 
-    def of_one(self, gradient: Tensor, result: Tensor, *operands: Tensor) -> list[Tensor | None]:
+    def of_sole_output(self, gradient: Tensor, result: Tensor, *operands: Tensor) -> list[Tensor | None]:
         return self.gradients([gradient], [result], operands)
 
-    def of_several(self, gradient: Tensor, _: Tensor, *tensors: Tensor) -> list[Tensor | None]:
+    def of_joined(self, gradient: Tensor, _: Tensor, *tensors: Tensor) -> list[Tensor | None]:
         count = len(self.kernel.outputs)
         parts = [
             gradient[self.places[number]].reshape(result.shape).cast(result.dtype) if number in self.places else None
@@ -80,7 +85,7 @@ class _Backward:
     def gradients(
         self, parts: Sequence[Tensor | None], results: Sequence[Tensor], operands: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        """For each operand."""
+        """Call `grad_fxn` with the outputs' gradients, check what it returns, and give a gradient for each operand."""
         kernel = self.kernel
         outputs, inputs = [array.name for array in kernel.outputs], [array.name for array in kernel.inputs]
         signature = f"grad_fxn({', '.join([*(f'{name}_grad' for name in outputs), *outputs, *inputs])})"

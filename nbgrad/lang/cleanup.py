@@ -1,4 +1,9 @@
-"""Turns the record into the loops that the user meant: reads where they are used, and parallel loops in nests."""
+"""Two passes over a traced kernel: copy propagation for its reads, and perfect nesting for its parallel loops.
+
+Tracing copies every read into a temporary, a *snapshot*, in case the array is written before the value is used.
+`inline_reads` removes the snapshots that turn out not to be needed. `nest_loops` then moves whatever stands between two
+parallel loops into the inner one, so that the nest can become one grid.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +16,7 @@ from nbgrad.compile.ir.kernel import STATUS, Array, Memory, Mode
 from nbgrad.compile.ir.loops import Allocate, Body, For, If, Statement, Store, with_inner
 from nbgrad.compile.ir.node import FALSE, TRUE, Axis
 from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter
-from nbgrad.lang.source_text import Line
+from nbgrad.lang.source_text import SourceLine
 
 
 def inline_reads(body: Body, snapshots: Collection[Array], inline: Rewriter | None = None) -> Body:
@@ -44,7 +49,7 @@ def inline_reads(body: Body, snapshots: Collection[Array], inline: Rewriter | No
     return tuple(result)
 
 
-def nest_loops(body: Body, lines: Mapping[Axis, Line]) -> Body:
+def nest_loops(body: Body, lines: Mapping[Axis, SourceLine]) -> Body:
     """Loops over cores and blocks come outermost, and those over threads stand directly inside one another."""
 
     def nested(loop: For, modes: Collection[Mode], may_have_threads: bool) -> For:

@@ -21,38 +21,38 @@ from nbgrad.compile.rules.algebra import simplify
 from nbgrad.lang.elementwise import Traced
 from nbgrad.lang.races import PARALLEL, refuse_races
 from nbgrad.lang.recorder import Scope, recorder
-from nbgrad.lang.scalars import Scalar, as_data, to_index, to_scalar
+from nbgrad.lang.scalars import TracedScalar, as_data, to_index, to_scalar
 from nbgrad.lang.source_text import Suite, current_line, is_calling, loop_suites, user_frame
 
-Bound = int | Traced
+LoopEnd = int | Traced
 
 
-def range(start: Bound, stop: Bound | None = None, step: int = 1) -> Iterator[Any]:
+def range(start: LoopEnd, stop: LoopEnd | None = None, step: int = 1) -> Iterator[Any]:
     """A loop whose iterations run in order. Its arguments are Python's, and its ends may be values of the kernel."""
     return _Loop(Mode.SERIAL, start, stop, step)
 
 
-def parallel(start: Bound, stop: Bound | None = None, step: int = 1) -> Iterator[Any]:
+def parallel(start: LoopEnd, stop: LoopEnd | None = None, step: int = 1) -> Iterator[Any]:
     """A loop whose iterations are independent. The outermost are shared among a CPU's cores, or a GPU's threads."""
     return _Loop(Mode.CORES, start, stop, step)
 
 
-def vector(start: Bound, stop: Bound | None = None, step: int = 1) -> Iterator[Any]:
+def vector(start: LoopEnd, stop: LoopEnd | None = None, step: int = 1) -> Iterator[Any]:
     """A loop whose iterations are independent, and run as the lanes of vector instructions. Any length works."""
     return _Loop(Mode.VECTOR, start, stop, step)
 
 
-def unrolled(start: Bound, stop: Bound | None = None, step: int = 1) -> Iterator[Any]:
+def unrolled(start: LoopEnd, stop: LoopEnd | None = None, step: int = 1) -> Iterator[Any]:
     """A loop that the compiler writes out, so that what it indexes can live in registers. Its length is constant."""
     return _Loop(Mode.UNROLLED, start, stop, step)
 
 
-def blocks(start: Bound, stop: Bound | None = None, step: int = 1) -> Iterator[Any]:
+def blocks(start: LoopEnd, stop: LoopEnd | None = None, step: int = 1) -> Iterator[Any]:
     """A loop over a GPU's blocks, each with its own threads and shared memory. Nest them for a grid."""
     return _Loop(Mode.BLOCKS, start, stop, step)
 
 
-def threads(start: Bound, stop: Bound | None = None, step: int = 1) -> Iterator[Any]:
+def threads(start: LoopEnd, stop: LoopEnd | None = None, step: int = 1) -> Iterator[Any]:
     """A loop over a block's threads, which all finish it before the block goes on. Nest them for more axes."""
     return _Loop(Mode.THREADS, start, stop, step)
 
@@ -60,7 +60,7 @@ def threads(start: Bound, stop: Bound | None = None, step: int = 1) -> Iterator[
 class _Loop:
     """What a `for` takes its one position from."""
 
-    def __init__(self, mode: Mode, start: Bound, stop: Bound | None, step: int) -> None:
+    def __init__(self, mode: Mode, start: LoopEnd, stop: LoopEnd | None, step: int) -> None:
         self._positions = _positions(mode, start, stop, step)
 
     def __iter__(self) -> _Loop:
@@ -68,7 +68,7 @@ class _Loop:
             _refuse_wrapper()
         return self
 
-    def __next__(self) -> Scalar:
+    def __next__(self) -> TracedScalar:
         return next(self._positions)
 
     def __reversed__(self) -> NoReturn:
@@ -82,7 +82,7 @@ def _refuse_wrapper() -> NoReturn:
     )
 
 
-def _positions(mode: Mode, start: Bound, stop: Bound | None, step: int) -> Iterator[Scalar]:
+def _positions(mode: Mode, start: LoopEnd, stop: LoopEnd | None, step: int) -> Iterator[TracedScalar]:
     current, suites = recorder(), loop_suites()
     if any(suite.is_counted for suite in suites):
         _refuse_wrapper()
@@ -91,7 +91,7 @@ def _positions(mode: Mode, start: Bound, stop: Bound | None, step: int) -> Itera
     is_whole = count.equals(axis.limit)
     scope = current.open(Scope(current_line(), axis, mode, TRUE if is_whole else axis.node < count))
     earlier = len(current.accesses)
-    yield Scalar(simplify_index(first + axis.node * step), scope)
+    yield TracedScalar(simplify_index(first + axis.node * step), scope)
     body = current.close(scope)
     if name := next(filter(None, (suite.rebound(repeats=True) for suite in suites)), None):
         raise KernelMistake(
@@ -104,7 +104,7 @@ def _positions(mode: Mode, start: Bound, stop: Bound | None, step: int) -> Itera
         current.emit(For(axis, ZERO, count, Mode.SERIAL if mode is Mode.CORES and not is_whole else mode, body))
 
 
-def _extent(mode: Mode, start: Bound, stop: Bound | None, step: int) -> tuple[Node, Node]:
+def _extent(mode: Mode, start: LoopEnd, stop: LoopEnd | None, step: int) -> tuple[Node, Node]:
     """A loop's first position, and its number of iterations."""
     if isinstance(step, Traced | float) or operator.index(step) == 0:
         raise KernelMistake("a loop's step must be a Python int, and not 0.")

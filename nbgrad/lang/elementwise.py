@@ -69,7 +69,10 @@ class Method:
 
 
 def apply(function: Function, *operands: Any) -> Any:
-    """`function`, in the way of the operand that has the most axes to it: a tile and a scalar make a tile."""
+    """Apply a function to traced values and numbers.
+
+    The operand of the highest `rank` decides the kind of the result: a tile and a scalar make a tile.
+    """
     operands = tuple(map(to_operand, operands))
     widest = max((type(x) for x in operands if isinstance(x, Traced)), key=lambda kind: kind.rank)
     return widest.combine(function, operands)
@@ -109,7 +112,10 @@ def _with_reflection(function: Function) -> tuple[Callable[..., Any], Callable[.
 
 
 class Traced(Indexer):
-    """Stands for values that exist only once a kernel runs."""
+    """A stand-in for values that exist only once a kernel runs.
+
+    Every operator ends in the subclass's `combine`. What Python would need a real value for, such as `if`, is an error.
+    """
 
     rank = 0
     what = "a value inside a kernel"
@@ -216,7 +222,7 @@ def _in_place(function: Function) -> Callable[[Any, Any], Any]:
 
 
 class Writable(Traced):
-    """`x += y` changes it, where for any other value that only rebinds the name."""
+    """A traced value that `x += y` changes in place. For any other, that only rebinds the name."""
 
     def update(self, function: Function, other: Any) -> None:
         raise NotImplementedError

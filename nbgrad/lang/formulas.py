@@ -27,7 +27,11 @@ Ranges = tuple[Axis, ...]
 
 
 class Term(Traced):
-    """A value for each point of some ranges. One that reads no tensor has no device yet, so it is made on demand."""
+    """A value for each point of some ranges: a tensor whose axes have names.
+
+    A term such as `i * 10 + j` reads no tensor, and so has no device yet. `make(device)` builds the tensor once one is
+    known.
+    """
 
     rank, what = 2, "a term of a formula"
     instead_of_if = "Choose values with lang.where"

@@ -20,7 +20,7 @@ from nbgrad.compile.ir.custom import KernelMistake
 from nbgrad.compile.ir.kernel import Array, Memory, Mode, loads_in
 from nbgrad.compile.ir.node import ZERO, Axis, Node, conjuncts
 from nbgrad.compile.ir.size import largest
-from nbgrad.lang.source_text import Line
+from nbgrad.lang.source_text import SourceLine
 
 _TRIED = 1024
 _WHO = {Mode.CORES: "iteration", Mode.VECTOR: "lane", Mode.BLOCKS: "block", Mode.THREADS: "thread"}
@@ -32,7 +32,7 @@ class Access(NamedTuple):
     position: Index
     conditions: tuple[Node, ...]
     writes: bool
-    line: Line
+    line: SourceLine
     barriers: int  # how many came before it
     depth: int  # of the scope that made the array
     varies: frozenset[Axis]  # the loops that its position depends on
@@ -45,13 +45,17 @@ class _Touch(NamedTuple):
 
 @lru_cache(maxsize=256)
 def refuse_races(axis: Axis, mode: Mode, accesses: tuple[Access, ...]) -> None:
-    """`accesses` are those inside the loop, to arrays from outside it."""
+    """Raise KernelMistake if two iterations of the loop over `axis` are found to race.
 
-    def stretch(access: Access) -> tuple[str, int]:
+    `accesses` are those inside the loop, to arrays from outside it. Threads' accesses to shared memory are compared
+    only if there is no barrier between them.
+    """
+
+    def array_and_interval(access: Access) -> tuple[str, int]:
         is_ordered = mode is Mode.THREADS and access.array.memory is Memory.SHARED
         return access.array.name, access.barriers if is_ordered else 0
 
-    for _, group in groupby(sorted(dict.fromkeys(accesses), key=stretch), stretch):
+    for _, group in groupby(sorted(dict.fromkeys(accesses), key=array_and_interval), array_and_interval):
         together = list(group)
         if not any(access.writes for access in together):
             continue
@@ -75,7 +79,11 @@ def _compare(axis: Axis, mode: Mode, accesses: Sequence[Access], read: set[tuple
 
 
 def _touched(axis: Axis, access: Access, updates: bool) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The iterations that surely make an access, and their elements. An update is taken to pass any test of data."""
+    """The iterations that certainly make an access, and the element that each touches.
+
+    An access under a condition on data is not certain, so it has none, unless it `updates` an element that it also
+    reads.
+    """
     tests = [test for condition in access.conditions for test in conjuncts(condition)]
     known = [test for test in tests if not loads_in((test,))]
     iterations = np.arange(min(axis.limit, _TRIED) if updates or len(known) == len(tests) else 0)

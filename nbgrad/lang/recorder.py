@@ -1,4 +1,4 @@
-"""Writes down what a kernel's function does, as statements, and checks each access that it cannot prove in bounds."""
+"""Collects the statements of a kernel as it is traced, with a bounds check for each access that is not proved safe."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import largest
 from nbgrad.compile.rules.checks import status_for
 from nbgrad.lang.races import Access
-from nbgrad.lang.source_text import Line, current_line, name_given
+from nbgrad.lang.source_text import SourceLine, current_line, name_given
 
 MOST_STATEMENTS = 20_000
 _OURS = (STATUS.name, THREAD_NAME, *BLOCK_NAMES, "block", "task")
@@ -31,7 +31,7 @@ _OURS = (STATUS.name, THREAD_NAME, *BLOCK_NAMES, "block", "task")
 class Scope:
     """The body of the kernel, of a loop or of a test."""
 
-    line: Line
+    line: SourceLine
     axis: Axis | None = None
     mode: Mode | None = None
     condition: Node = TRUE  # what holds inside
@@ -44,6 +44,8 @@ class Scope:
 
 
 class Recorder:
+    """The state of one trace: the open scopes, the arrays that have been declared, and every access so far."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.scopes = [Scope(current_line())]
@@ -52,8 +54,8 @@ class Recorder:
         self.snapshots: dict[Array, frozenset[Axis]] = {}
         self.accesses: list[Access] = []
         self.checks: dict[str, int] = {}
-        self.lines: dict[Axis, Line] = {}
-        self.unopened: dict[object, Line] = {}  # each `when` and `otherwise` that no `with` has used yet
+        self.lines: dict[Axis, SourceLine] = {}
+        self.unopened: dict[object, SourceLine] = {}  # each `when` and `otherwise` that no `with` has used yet
         self.barriers = self.size = 0
         self.taken = set(_OURS)
 
@@ -97,6 +99,9 @@ class Recorder:
         return axis
 
     def fresh(self, wanted: str | None, default: str) -> str:
+        """A name that this kernel has not used: `wanted` if that is a valid one, or else `default`, numbered if need
+        be.
+        """
         name = next(name for name in _names(wanted, default) if name not in self.taken)
         self.taken.add(name)
         return name
@@ -116,8 +121,8 @@ class Recorder:
 
     # Memory.
 
-    def doubts(self, array: Array, index: Index) -> list[Node]:
-        """For each axis, the test that the position is inside, less any part that can be proved."""
+    def bounds_tests(self, array: Array, index: Index) -> list[Node]:
+        """For each axis, the test that the index is in bounds, without the parts that can be proved to hold."""
         facts = self._facts(frozenset[Axis]().union(*(position.axes for position in index)))
         tests = ((position >= 0, position < largest(size)) for position, size in zip(index, array.shape, strict=True))
         return [
@@ -125,7 +130,11 @@ class Recorder:
         ]
 
     def _facts(self, axes: frozenset[Axis]) -> list[LinearForm]:
-        """A read that depends on only these axes may be moved out of other loops, and made for lanes that are off."""
+        """The enclosing conditions that may be assumed for an index that depends on these axes.
+
+        The compiler may hoist a read out of a loop that it does not depend on, or make it for vector lanes that are
+        masked off. So the conditions of such loops and lanes prove nothing about it.
+        """
         facts: list[LinearForm] = []
         lane = None
         for scope in self.scopes:
@@ -158,7 +167,7 @@ class Recorder:
         return array.load(*index, inside) if default is None else inside.where(array.load(*index, inside), default)
 
     def snapshot(self, array: Array, value: Node) -> Node:
-        """A read of `array` as it is now, whatever is written later."""
+        """Copy a value that was read from `array` into a temporary, so that later writes do not change it."""
         kept = Array(f"read.{len(self.snapshots)}", value.dtype, (), Memory.SCRATCH)
         copies = (scope.axis for scope in self.scopes[: self.homes[array].depth + 1] if scope.axis)
         self.snapshots[kept] = self.depends_on([value]).union(copies)

@@ -28,7 +28,7 @@ _ON_INDICES |= {operator.lt: Op.LT, operator.le: Op.LE, operator.eq: Op.EQ, oper
 _FARTHEST = 1 << 47
 
 
-class Scalar(Traced):
+class TracedScalar(Traced):
     """A number that exists once the kernel runs. It has a tensor's operators and elementwise functions."""
 
     def __init__(self, node: Node, scope: Scope) -> None:
@@ -47,16 +47,16 @@ class Scalar(Traced):
     def dtype(self) -> DType:
         return as_data(self.node).dtype
 
-    def as_operand(self) -> Scalar:
+    def as_operand(self) -> TracedScalar:
         require_open(self.scope)
         return self
 
     @classmethod
-    def combine(cls, function: Function, operands: Sequence[Any]) -> Scalar:
-        scopes = [operand.scope for operand in operands if isinstance(operand, Scalar)]
-        nodes = [x.node if isinstance(x, Scalar) else x if is_plain(x) else refuse_operand(x) for x in operands]
+    def combine(cls, function: Function, operands: Sequence[Any]) -> TracedScalar:
+        scopes = [operand.scope for operand in operands if isinstance(operand, TracedScalar)]
+        nodes = [x.node if isinstance(x, TracedScalar) else x if is_plain(x) else refuse_operand(x) for x in operands]
         node = on_indices(function, nodes)
-        return Scalar(_as_tensors_would(function, nodes) if node is None else node, innermost(scopes))
+        return TracedScalar(_as_tensors_would(function, nodes) if node is None else node, innermost(scopes))
 
 
 def innermost(scopes: Sequence[Scope]) -> Scope:
@@ -74,7 +74,10 @@ def require_open(scope: Scope) -> None:
 
 
 def on_indices(function: Function, operands: Sequence[Any]) -> Node | None:
-    """Exact arithmetic on positions, whose bounds are what proves an access safe. None if it is not that."""
+    """Apply a function as exact index arithmetic, or give None if it is not that.
+
+    Index arithmetic never overflows, so its bounds are known, and they are what proves an access safe.
+    """
     name = function.name if isinstance(function, Method) and not function.keywords else function
     condition, operands = (operands[0], operands[1:]) if name == "where" else (None, operands)
     if not any(isinstance(x, Node) and x.dtype is INDEX for x in operands):
@@ -102,12 +105,12 @@ def _is_exact(dtype: DType) -> bool:
 
 
 def as_data(node: Node) -> Node:
-    """A position as an integer of a tensor's dtype."""
+    """An index as an ordinary integer: an int32 if its bounds allow, or else an int64. Any other node is unchanged."""
     return node if node.dtype is not INDEX else node.cast(INT32 if node.bounds.within(-(2**31), 2**31) else INT64)
 
 
 def _as_tensors_would(function: Function, operands: Sequence[Any]) -> Node:
-    """Call a function on tensors that stand for the nodes, and read back what it recorded."""
+    """Apply a function with a tensor's rules: call it on stand-in tensors, and turn what it records into nodes."""
     nodes: dict[Value, Node] = {}
 
     def stand_in(node: Node) -> Any:
@@ -131,13 +134,13 @@ def _as_tensors_would(function: Function, operands: Sequence[Any]) -> Node:
     return nodes[result]
 
 
-def to_scalar(given: Any) -> Scalar:
+def to_scalar(given: Any) -> TracedScalar:
     """A value, or a Python number, as it is at this moment."""
     given = to_operand(given)
     if isinstance(given, int | float):
         dtype = INDEX if type(given) is int and abs(given) < 2**62 else dtype_of_number(given)
-        return Scalar(constant(given, dtype), recorder().scopes[0])
-    return given if isinstance(given, Scalar) else refuse_operand(given)
+        return TracedScalar(constant(given, dtype), recorder().scopes[0])
+    return given if isinstance(given, TracedScalar) else refuse_operand(given)
 
 
 def to_index(given: Any, use: str) -> Node:
@@ -183,10 +186,10 @@ class Accumulator(Writable):
     def __repr__(self) -> str:
         return f"<accumulator {self.array.name}: {self.dtype.name}>"
 
-    def get(self) -> Scalar:
+    def get(self) -> TracedScalar:
         """The value that it has now, which later changes do not reach."""
         current = recorder()
-        return Scalar(current.snapshot(self.array, current.element(self.array, (), TRUE)), current.scope)
+        return TracedScalar(current.snapshot(self.array, current.element(self.array, (), TRUE)), current.scope)
 
     as_operand = get
 

@@ -1,4 +1,8 @@
-"""Reads the user's source text around a running line: the name that it gives a thing, and what tracing would miss."""
+"""Reads the source of the kernel that is being traced, for what running it once cannot show.
+
+That is the names that it gives its loops and arrays, and mistakes such as a Python variable that is reassigned in a
+loop.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ITEMS = "[…]"
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     number: int
     text: str
 
@@ -37,9 +41,9 @@ def user_frame() -> FrameType:
     return frame
 
 
-def current_line() -> Line:
+def current_line() -> SourceLine:
     frame = user_frame()
-    return Line(frame.f_lineno, linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip())
+    return SourceLine(frame.f_lineno, linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip())
 
 
 class _Function(NamedTuple):
@@ -178,7 +182,10 @@ class Suite:
         return next((type(jump).__name__.lower() for jump in jumps), None)
 
     def rebound(self, repeats: bool) -> str | None:
-        """A variable that the body gave a new value, and whose next use counts on that having happened at run time."""
+        """The name of a Python variable that the body reassigns, and that is then read as if the kernel had done so.
+
+        Such a read comes after the body or, if the body `repeats`, at the start of its next iteration.
+        """
         if not self.body:
             return None
         now = self._variables()

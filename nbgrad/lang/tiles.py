@@ -23,11 +23,11 @@ from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, all_of, constant
 from nbgrad.compile.ir.op import Op
 from nbgrad.lang.elementwise import Function, Traced, Writable, apply, refuse_operand, to_operand
 from nbgrad.lang.recorder import Scope, recorder
-from nbgrad.lang.scalars import Scalar, as_data, innermost, require_open, to_element, to_scalar
+from nbgrad.lang.scalars import TracedScalar, as_data, innermost, require_open, to_element, to_scalar
 from nbgrad.lang.source_text import current_line
 from nbgrad.tensor.dtypes import CATEGORY, accumulator, promote
 
-Shape = tuple[int, int]
+Size2d = tuple[int, int]
 #: The most elements in a register tile.
 _MOST_HELD = 128 * 128
 
@@ -38,7 +38,7 @@ class Tile(Writable):
     rank, what = 1, "a tile"
     instead_of_if = "Choose values with lang.where"
 
-    def __init__(self, shape: Shape, element: Callable[[Node, Node], Node], scope: Scope, array: Array | None) -> None:
+    def __init__(self, shape: Size2d, element: Callable[[Node, Node], Node], scope: Scope, array: Array | None) -> None:
         self.shape, self._element, self.scope = shape, element, scope
         self.array = array  # where its values are, unless they are just arithmetic on positions
 
@@ -101,7 +101,7 @@ class Tile(Writable):
         shape = _broadcast(operands)
         if any(isinstance(x, Tile) and x.array for x in operands):
             return _computed(shape, lambda row, column: apply(function, *_elements(operands, row, column)))
-        scope = innermost([x.scope for x in operands if isinstance(x, Tile | Scalar)])
+        scope = innermost([x.scope for x in operands if isinstance(x, Tile | TracedScalar)])
         return Tile(shape, lambda row, column: apply(function, *_elements(operands, row, column)).node, scope, None)
 
     def map(self, function: Function, *others: Any) -> Tile:
@@ -181,18 +181,18 @@ class Registers(Tile):
         recorder().emit(assign(self.at(row, column), value))
 
 
-class Span(NamedTuple):
+class TileAxis(NamedTuple):
     start: Node
     length: int
     step: int
 
 
-class View(Tile):
+class ArrayTile(Tile):
     """Part of an array, from `corner` on along the axes of `spans`. With just one of those, it is a row."""
 
     array: Array
 
-    def __init__(self, array: Array, corner: Index, spans: Mapping[int, Span], scope: Scope) -> None:
+    def __init__(self, array: Array, corner: Index, spans: Mapping[int, TileAxis], scope: Scope) -> None:
         self.corner, self.spans = corner, spans
         rows, columns = (1, *(span.length for span in spans.values()))[-2:]
         super().__init__((rows, columns), self._read, scope, array)
@@ -202,7 +202,7 @@ class View(Tile):
         index = list(self.corner)
         for (axis, span), position in zip(reversed(list(self.spans.items())), (column, row), strict=False):
             index[axis] = simplify_index(span.start + position * span.step)
-        return tuple(index), all_of(recorder().doubts(self.array, tuple(index)))
+        return tuple(index), all_of(recorder().bounds_tests(self.array, tuple(index)))
 
     def _read(self, row: Node, column: Node) -> Node:
         return recorder().element(self.array, *self._index(row, column), constant(0, self.array.dtype))
@@ -212,7 +212,7 @@ class View(Tile):
 
     def is_same(self, other: object) -> bool:
         own = self.array, self.corner, self.spans
-        return isinstance(other, View) and (other.array, other.corner, other.spans) == own
+        return isinstance(other, ArrayTile) and (other.array, other.corner, other.spans) == own
 
     def _fitted(self, source: Tile) -> Tile:
         """A run of a one-axis array takes a column as readily as a row."""
@@ -243,7 +243,7 @@ def mma(total: Tile, left: Any, right: Any) -> Tile:
     return total
 
 
-def new_registers(shape: Shape, dtype: DType, home: Scope) -> Tile:
+def new_registers(shape: Size2d, dtype: DType, home: Scope) -> Tile:
     current = recorder()
     if math.prod(shape) > _MOST_HELD:
         raise KernelMistake(
@@ -277,7 +277,7 @@ def _axes(sizes: Sequence[int], names: Sequence[str]) -> list[Axis]:
 
 
 @contextmanager
-def _for_each(shape: Shape) -> Iterator[tuple[Node, Node]]:
+def _for_each(shape: Size2d) -> Iterator[tuple[Node, Node]]:
     current, (row, column) = recorder(), _axes(shape, ("row", "column"))
     scope = current.open(Scope(current_line(), column, Mode.VECTOR))
     yield row.node, column.node
@@ -285,7 +285,7 @@ def _for_each(shape: Shape) -> Iterator[tuple[Node, Node]]:
     current.emit(Section(MAP, (loops,)))
 
 
-def _computed(shape: Shape, element: Callable[[Node, Node], Any]) -> Tile:
+def _computed(shape: Size2d, element: Callable[[Node, Node], Any]) -> Tile:
     home = recorder().scope
     with _for_each(shape) as (row, column):
         value = as_data(to_scalar(element(row, column)).node)
@@ -295,10 +295,10 @@ def _computed(shape: Shape, element: Callable[[Node, Node], Any]) -> Tile:
 
 
 def _elements(operands: Sequence[Any], row: Node, column: Node) -> list[Any]:
-    return [Scalar(x.at(row, column), recorder().scope) if isinstance(x, Tile) else x for x in operands]
+    return [TracedScalar(x.at(row, column), recorder().scope) if isinstance(x, Tile) else x for x in operands]
 
 
-def _broadcast(operands: Sequence[Any]) -> Shape:
+def _broadcast(operands: Sequence[Any]) -> Size2d:
     shapes = [operand.shape for operand in operands if isinstance(operand, Tile)]
     rows, columns = (max(sizes) for sizes in zip(*shapes, strict=True))
     if any(own[0] not in (1, rows) or own[1] not in (1, columns) for own in shapes):

@@ -14,7 +14,7 @@ from nbgrad.compile.custom.phases import cut_into_phases
 from nbgrad.compile.custom.statements import with_arrays
 from nbgrad.compile.ir.custom import Custom, KernelMistake
 from nbgrad.compile.ir.kernel import Array, Memory, Mode
-from nbgrad.lang.buffers import Buffer
+from nbgrad.lang.buffers import ArrayRef
 from nbgrad.lang.cleanup import inline_reads, nest_loops
 from nbgrad.lang.recorder import MOST_STATEMENTS, Recorder, recording
 from nbgrad.lang.source_text import text_of
@@ -36,7 +36,7 @@ def trace(function: Callable[..., Any], tensors: Sequence[Tensor]) -> Custom:
     current.homes |= dict.fromkeys(arrays, root)
     token = recording.set(current)
     try:
-        returned = function(*map(Buffer, arrays))
+        returned = function(*map(ArrayRef, arrays))
         body = current.close(root)
     finally:
         recording.reset(token)
@@ -78,7 +78,7 @@ def _count_outputs(current: Recorder, arrays: Sequence[Array], returned: object)
             f"{current.name} writes to {late.name} on {line}, but not to {arrays[count].name}, which comes before it. "
             f"The tensors that a kernel writes are its outputs, and they come first.{line.quoted}"
         )
-    if not count or not (returned is None or isinstance(returned, Buffer)):
+    if not count or not (returned is None or isinstance(returned, ArrayRef)):
         raise KernelMistake(
             f"{current.name} {'returns a value' if returned is not None else f'never writes to {first}'}. "
             f"A kernel stores its results, as in `{first}[i] = x`. "
@@ -89,7 +89,10 @@ def _count_outputs(current: Recorder, arrays: Sequence[Array], returned: object)
 
 @functools.lru_cache(maxsize=256)
 def _finished(custom: Custom) -> Custom:
-    """With its limits checked and its kept outputs marked. Equal kernels become one object."""
+    """Check a kernel's size, and mark as `kept` the outputs whose old contents it does not wholly overwrite.
+
+    This is cached, so equal kernels become one object.
+    """
     size = total_cost(custom.body, lambda _: 1, lambda loop: loop.axis.limit if loop.mode is Mode.UNROLLED else 1)
     if size > MOST_STATEMENTS:
         raise KernelMistake(

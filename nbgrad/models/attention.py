@@ -30,7 +30,7 @@ class Cache(NamedTuple):
         return Cache(self.keys[:, :, :stop], self.values[:, :, :stop])
 
 
-def in_heads(x: Tensor, heads: int) -> Tensor:
+def split_heads(x: Tensor, heads: int) -> Tensor:
     """[batch, positions, heads·features] → [batch, heads, positions, features]"""
     return x.unflatten(-1, (heads, x.shape[-1] // heads)).transpose(1, 2)
 
@@ -40,7 +40,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None
     return queries.scaled_dot_product_attention(keys, values, visible, enable_gqa=True).transpose(1, 2).flatten(2)
 
 
-def attend_backwards(queries: Tensor, keys: Tensor, values: Tensor, cache: Cache | None, start: int) -> Tensor:
+def attend_causally(queries: Tensor, keys: Tensor, values: Tensor, cache: Cache | None, start: int) -> Tensor:
     """Attention in which the queries, from the position `start` on, see nothing after themselves."""
     if cache is not None:
         keys, values = cache.extended(keys, values, start)

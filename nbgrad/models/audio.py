@@ -1,4 +1,4 @@
-"""What Whisper hears: the loudness of sound in bands of pitch, every 10 ms."""
+"""Whisper's input, the log-mel spectrogram: a sound's power in bands of frequency, every 10 ms."""
 
 from __future__ import annotations
 

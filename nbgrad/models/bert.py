@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from nbgrad.models.attention import attend, check_heads, in_heads, positions_of
+from nbgrad.models.attention import attend, check_heads, positions_of, split_heads
 from nbgrad.models.pretrained import Config, Pretrained
 from nbgrad.nn import Embedding, LayerNorm, Linear
 from nbgrad.tensor import Tensor
@@ -48,7 +48,7 @@ class Block:
         self.attention_norm, self.output_norm = LayerNorm(width, eps), LayerNorm(width, eps)
 
     def __call__(self, x: Tensor, visible: Tensor | None) -> Tensor:
-        queries, keys, values = (in_heads(layer(x), self.heads) for layer in (self.query, self.key, self.value))
+        queries, keys, values = (split_heads(layer(x), self.heads) for layer in (self.query, self.key, self.value))
         x = self.attention_norm(x + self.mix(attend(queries, keys, values, visible)))
         return self.output_norm(x + self.down(self.up(x).gelu(approximate="none")))
 

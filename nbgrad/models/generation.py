@@ -1,6 +1,7 @@
-"""Generating tokens. Two programs do it all: one reads a stretch of the prompt, and one takes a token to the next.
+"""Generating tokens, with two jitted functions.
 
-The position, and the stretch's length, are `Variable`s. So nothing is compiled after the first token.
+*Prefill* reads a chunk of the prompt into the caches of keys and values. *Decode* takes one token, and gives the logits
+of the next. The position and the chunk's length are `Variable`s, so nothing is compiled after the first token.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from nbgrad.tensor import Tensor, Variable
 from nbgrad.transforms.jit import jit
 
 #: The prompt is read this many tokens at a time.
-_STRETCH = 128
+_CHUNK = 128
 #: A cache has room for this many positions, doubled as often as needed, so that most prompts share their programs.
 _SMALLEST_CACHE = 1024
 
@@ -32,12 +33,12 @@ class Decoder:
 
     @jit
     @Tensor.no_grad()
-    def _read(self, tokens: Tensor, caches: Any, start: int, count: int) -> None:
+    def _prefill(self, tokens: Tensor, caches: Any, start: int, count: int) -> None:
         self(tokens[:, :count], caches, start)  # nothing asks for the logits, so they are not computed
 
     @jit
     @Tensor.no_grad()
-    def _step(self, token: Tensor, caches: Any, start: int) -> Tensor:
+    def _decode(self, token: Tensor, caches: Any, start: int) -> Tensor:
         return self(token, caches, start)[0, 0]
 
     def continuation(
@@ -45,14 +46,14 @@ class Decoder:
     ) -> Iterator[int]:
         """The tokens after a prompt, until there are `room` in all."""
         device = get_parameters(self)[0].device
-        position, count = Variable("position", 0, room - 1), Variable("count", 1, _STRETCH)
+        position, count = Variable("position", 0, room - 1), Variable("count", 1, _CHUNK)
         *earlier, token = tokens = list(prompt)
-        for start in range(0, len(earlier), _STRETCH):
-            stretch = earlier[start : start + _STRETCH]
-            padded = Tensor([stretch + [0] * (_STRETCH - len(stretch))], device, "int32")
-            self._read(padded, caches, position.bind(start), count.bind(len(stretch)))
+        for start in range(0, len(earlier), _CHUNK):
+            chunk = earlier[start : start + _CHUNK]
+            padded = Tensor([chunk + [0] * (_CHUNK - len(chunk))], device, "int32")
+            self._prefill(padded, caches, position.bind(start), count.bind(len(chunk)))
         for start in range(len(earlier), room - 1):
-            logits = self._step(Tensor([[token]], device, "int32"), caches, position.bind(start))
+            logits = self._decode(Tensor([[token]], device, "int32"), caches, position.bind(start))
             if constraints:
                 logits = constraints(logits, tokens, len(prompt))
             token = _choose(sampler, logits).item()

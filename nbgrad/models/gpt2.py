@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from nbgrad.models.attention import Cache, attend_backwards, check_heads, in_heads, positions_of
+from nbgrad.models.attention import Cache, attend_causally, check_heads, positions_of, split_heads
 from nbgrad.models.generation import LanguageModel
 from nbgrad.models.pretrained import Config
 from nbgrad.nn import Embedding, LayerNorm, Linear
@@ -43,8 +43,8 @@ class Attention:
         self.heads, self.c_attn, self.c_proj = heads, Linear(width, 3 * width), Linear(width, width)
 
     def __call__(self, x: Tensor, cache: Cache | None, start: int) -> Tensor:
-        queries, keys, values = (in_heads(part, self.heads) for part in self.c_attn(x).chunk(3, -1))
-        return self.c_proj(attend_backwards(queries, keys, values, cache, start))
+        queries, keys, values = (split_heads(part, self.heads) for part in self.c_attn(x).chunk(3, -1))
+        return self.c_proj(attend_causally(queries, keys, values, cache, start))
 
 
 class MLP:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from nbgrad.formats.mapped import FileName
-from nbgrad.models.attention import Cache, attend_backwards, check_heads, in_heads, positions_of
+from nbgrad.models.attention import Cache, attend_causally, check_heads, positions_of, split_heads
 from nbgrad.models.generation import LanguageModel
 from nbgrad.models.llama_gguf import llama_from_gguf
 from nbgrad.models.pretrained import Config
@@ -68,10 +68,10 @@ class Attention:
         self.k_proj, self.v_proj = (Linear(width, self.key_heads * size, bias) for _ in range(2))
 
     def __call__(self, x: Tensor, angles: Angles, cache: Cache | None, start: int) -> Tensor:
-        queries = rotated(in_heads(self.q_proj(x), self.heads), *angles)
-        keys = rotated(in_heads(self.k_proj(x), self.key_heads), *angles)
-        values = in_heads(self.v_proj(x), self.key_heads)
-        return self.o_proj(attend_backwards(queries, keys, values, cache, start))
+        queries = rotated(split_heads(self.q_proj(x), self.heads), *angles)
+        keys = rotated(split_heads(self.k_proj(x), self.key_heads), *angles)
+        values = split_heads(self.v_proj(x), self.key_heads)
+        return self.o_proj(attend_causally(queries, keys, values, cache, start))
 
 
 class MLP:

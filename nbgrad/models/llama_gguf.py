@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from nbgrad.formats.blocks import Blocks
 from nbgrad.formats.gguf import gguf_load
-from nbgrad.models.pretrained import blaming
+from nbgrad.models.pretrained import naming_in_errors
 from nbgrad.nn import Embedding, Linear, QuantizedEmbedding, QuantizedLinear
 from nbgrad.nn.state import get_state_dict
 from nbgrad.tensor import Tensor
@@ -61,16 +61,16 @@ _NAMES = {
 
 def llama_from_gguf(kind: type[Model], path: Path, dtype: DTypeLike | None) -> Model:
     metadata, tensors = gguf_load(path, decode=False)
-    with blaming(path):
-        slowing = tensors.pop("rope_freqs.weight", None)  # how Llama 3's scaling is saved
+    with naming_in_errors(path):
+        divisors = tensors.pop("rope_freqs.weight", None)  # how Llama 3's scaling is saved
         weights = {".".join(_NAMES.get(part, part) for part in name.split(".")): x for name, x in tensors.items()}
         model = kind.sized_for(kind.config_type.read(_settings(metadata, weights)), len(weights))
-        if (turned := metadata.get("llama.rope.dimension_count")) not in (None, model.config.head_size):
-            raise ValueError(f"rotary positions turn all {model.config.head_size} features of a head, not {turned}")
-        if slowing is not None:
-            if not isinstance(slowing, Tensor) or slowing.shape != model.frequencies.shape:
+        if (rotated := metadata.get("llama.rope.dimension_count")) not in (None, model.config.head_size):
+            raise ValueError(f"rotary positions turn all {model.config.head_size} features of a head, not {rotated}")
+        if divisors is not None:
+            if not isinstance(divisors, Tensor) or divisors.shape != model.frequencies.shape:
                 raise ValueError(f"rope_freqs.weight should be floats of shape {model.frequencies.shape}")
-            model.frequencies = model.frequencies / slowing.float().numpy()
+            model.frequencies = model.frequencies / divisors.float().numpy()
         _fill(model, weights, dtype)
         if metadata.get("tokenizer.ggml.model") == "gpt2" and metadata.get("tokenizer.ggml.pre") in ("gpt-2", "smollm"):
             model.tokenizer = _tokenizer(metadata)

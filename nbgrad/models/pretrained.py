@@ -88,7 +88,7 @@ class Pretrained:
         settings, weights = read_settings(folder / "config.json"), read_weights(folder)
         generation = folder / "generation_config.json"
         all_settings = settings | (read_settings(generation) if generation.exists() else {})
-        with blaming(folder):
+        with naming_in_errors(folder):
             model = cls.sized_for(cls.config_type.read(settings), len(weights))
             model.load(weights, dtype)
         model.folder, model.settings = folder, all_settings
@@ -96,7 +96,7 @@ class Pretrained:
 
     @classmethod
     def sized_for(cls, config: Config, tensors: int) -> Self:
-        """A model whose weights are still lazy, so that a configuration has allocated nothing until they match it."""
+        """A model for a checkpoint with this many tensors. Its weights are lazy, so a wrong size allocates nothing."""
         if config.layers > tensors:
             raise ValueError(f"it claims {config.layers} layers, and has {tensors} tensors")
         return cls(config)
@@ -182,7 +182,7 @@ class Pretrained:
 
 
 @contextmanager
-def blaming(source: Path) -> Iterator[None]:
+def naming_in_errors(source: Path) -> Iterator[None]:
     """Name the files that an error in the block is about."""
     try:
         yield

@@ -39,14 +39,15 @@ class Sampler:
         """Each token's chance, in proportion."""
         weights = ((logits - logits.max()) / max(self.temperature, 1e-30)).exp().contiguous()
         if self.top_k is not None:
-            weights = _heaviest(weights, weights.ones_like(), self.top_k)
-        return _heaviest(weights, weights, self.top_p * weights.sum()) if self.top_p < 1 else weights
+            weights = _keep_largest(weights, weights.ones_like(), self.top_k)
+        return _keep_largest(weights, weights, self.top_p * weights.sum()) if self.top_p < 1 else weights
 
 
-def _heaviest(weights: Tensor, amounts: Tensor, wanted: Tensor | int) -> Tensor:
-    """The weights, but 0 for those under the highest threshold at which the others' `amounts` add up to `wanted`.
+def _keep_largest(weights: Tensor, amounts: Tensor, wanted: Tensor | int) -> Tensor:
+    """Keep the fewest of the largest weights whose `amounts` add up to `wanted`, and set the others to 0.
 
-    Floats from 0 to 1 are ordered as their 30 low bits are. So 30 sums find the threshold, with no sort.
+    Floats from 0 to 1 are ordered as their 30 low bits are. So a binary search of 30 sums finds the threshold, with no
+    sort.
     """
     bits, threshold = weights.bitcast("int32"), Tensor(0, weights.device, "int32")
     for place in reversed(range(30)):

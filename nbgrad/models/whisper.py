@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from nbgrad.models.attention import Cache, attend, attend_backwards, check_heads, in_heads, positions_of
+from nbgrad.models.attention import Cache, attend, attend_causally, check_heads, positions_of, split_heads
 from nbgrad.models.audio import HOP, log_mel
 from nbgrad.models.constraints import Constraints
 from nbgrad.models.generation import Decoder, prompt_ids
@@ -45,11 +45,11 @@ class WhisperConfig(Config):
         return self.encoder_layers + self.decoder_layers
 
 
-class Memory(NamedTuple):
-    """What one layer of the decoder attends to: the audio and, if it keeps them, its own earlier tokens."""
+class LayerCaches(NamedTuple):
+    """One decoder layer's keys and values: of the audio, for cross-attention, and of the earlier tokens, if kept."""
 
-    heard: Cache
-    said: Cache | None
+    audio: Cache
+    tokens: Cache | None
 
 
 class Attention:
@@ -59,10 +59,10 @@ class Attention:
         self.q_proj, self.v_proj, self.out_proj = (Linear(width, width) for _ in range(3))
 
     def queries(self, x: Tensor) -> Tensor:
-        return in_heads(self.q_proj(x), self.heads)
+        return split_heads(self.q_proj(x), self.heads)
 
-    def offered(self, x: Tensor) -> Cache:
-        return Cache(in_heads(self.k_proj(x), self.heads), in_heads(self.v_proj(x), self.heads))
+    def keys_and_values(self, x: Tensor) -> Cache:
+        return Cache(split_heads(self.k_proj(x), self.heads), split_heads(self.v_proj(x), self.heads))
 
 
 class Block:
@@ -77,7 +77,7 @@ class Block:
 class EncoderBlock(Block):
     def __call__(self, x: Tensor) -> Tensor:
         own, y = self.self_attn, self.self_attn_layer_norm(x)
-        return self.feed_forward(x + own.out_proj(attend(own.queries(y), *own.offered(y))))
+        return self.feed_forward(x + own.out_proj(attend(own.queries(y), *own.keys_and_values(y))))
 
 
 class DecoderBlock(Block):
@@ -85,11 +85,11 @@ class DecoderBlock(Block):
         super().__init__(width, heads, inner)
         self.encoder_attn_layer_norm, self.encoder_attn = LayerNorm(width), Attention(width, heads)
 
-    def __call__(self, x: Tensor, memory: Memory, start: int) -> Tensor:
+    def __call__(self, x: Tensor, cache: LayerCaches, start: int) -> Tensor:
         own, y = self.self_attn, self.self_attn_layer_norm(x)
-        x = x + own.out_proj(attend_backwards(own.queries(y), *own.offered(y), memory.said, start))
+        x = x + own.out_proj(attend_causally(own.queries(y), *own.keys_and_values(y), cache.tokens, start))
         cross, y = self.encoder_attn, self.encoder_attn_layer_norm(x)
-        return self.feed_forward(x + cross.out_proj(attend(cross.queries(y), *memory.heard)))
+        return self.feed_forward(x + cross.out_proj(attend(cross.queries(y), *cache.audio)))
 
 
 class AudioEncoder:
@@ -118,17 +118,18 @@ class TextDecoder(Decoder):
 
     def __call__(self, tokens: Tensor, caches: Any = None, start: int = 0) -> Tensor:
         x = self.embed_tokens(tokens).float() + self.embed_positions(positions_of(tokens, start, self.context))
-        for block, memory in zip(self.layers, caches, strict=True):
-            x = block(x, memory, start)
+        for block, cache in zip(self.layers, caches, strict=True):
+            x = block(x, cache, start)
         return self.layer_norm(x) @ self.embed_tokens.weight.T
 
     @Tensor.no_grad()
-    def memories(self, audio: Tensor) -> list[Memory]:
+    def new_caches(self, audio: Tensor) -> list[LayerCaches]:
         """Each layer's keys and values of the encoded audio, computed once, beside an empty cache."""
-        heard = [Cache(*(x.clone() for x in block.encoder_attn.offered(audio))) for block in self.layers]
-        Tensor.realize(*chain.from_iterable(heard))
-        batch, heads, _, size = heard[0].keys.shape
-        return list(map(Memory, heard, Cache.several(len(heard), (batch, heads, self.context, size), audio.device)))
+        encoded = [Cache(*(x.clone() for x in block.encoder_attn.keys_and_values(audio))) for block in self.layers]
+        Tensor.realize(*chain.from_iterable(encoded))
+        batch, heads, _, size = encoded[0].keys.shape
+        empty = Cache.several(len(encoded), (batch, heads, self.context, size), audio.device)
+        return list(map(LayerCaches, encoded, empty))
 
 
 class Whisper(Pretrained):
@@ -149,7 +150,8 @@ class Whisper(Pretrained):
     def __call__(self, features: Tensor, tokens: Tensor) -> Tensor:
         """The logits of each next token, [batch, length, vocabulary]."""
         audio = self.encoder(features)
-        return self.decoder(tokens, [Memory(block.encoder_attn.offered(audio), None) for block in self.decoder.layers])
+        caches = [LayerCaches(block.encoder_attn.keys_and_values(audio), None) for block in self.decoder.layers]
+        return self.decoder(tokens, caches)
 
     def features(self, samples: Any) -> Tensor:
         """The log-mel spectrogram, [1, bands, frames], of up to 30 s of sound, which is padded with silence."""
@@ -168,8 +170,8 @@ class Whisper(Pretrained):
         if features.ndim == 3 and features.shape[0] != 1:
             raise ValueError(f"generate takes the features of one sound, not of {features.shape[0]}")
         with Tensor.no_grad():
-            memories = self.decoder.memories(self.encoder(features))
-        return islice(self._speak(memories, ids, *self._decoding(self._stops(), **sampling)), max_new_tokens)
+            caches = self.decoder.new_caches(self.encoder(features))
+        return islice(self._tokens_after(caches, ids, *self._decoding(self._stops(), **sampling)), max_new_tokens)
 
     def transcribe(self, samples: Any, language: str | None = None, task: str = "transcribe", **sampling: Any) -> str:
         """The words in a sound: floats from -1 to 1, one channel, at 16 kHz. Each 30 s is heard by itself.
@@ -179,11 +181,11 @@ class Whisper(Pretrained):
         samples, decoding, tokens = self._sound(samples), self._decoding(self._stops(), **sampling), list[int]()
         for start in range(0, len(samples), self.window):
             with Tensor.no_grad():
-                memories = self.decoder.memories(self.encoder(self.features(samples[start : start + self.window])))
-            tokens += self._speak(memories, self._prompt(memories, language, task), *decoding)
+                caches = self.decoder.new_caches(self.encoder(self.features(samples[start : start + self.window])))
+            tokens += self._tokens_after(caches, self._prompt(caches, language, task), *decoding)
         return str(self.tokenizer.decode(tokens)).strip()
 
-    def _prompt(self, memories: list[Memory], language: str | None, task: str) -> list[int]:
+    def _prompt(self, caches: list[LayerCaches], language: str | None, task: str) -> list[int]:
         needed = "decoder_start_token_id", "no_timestamps_token_id"
         if missing := [name for name in needed if self.settings.get(name) is None]:
             raise ValueError(f"transcribing needs a generation_config.json with {' and '.join(missing)}")
@@ -197,13 +199,13 @@ class Whisper(Pretrained):
             return [first, _chosen("language", language, languages), task_token, last]
         others = list(set(range(self.config.vocab_size)) - set(languages.values()))
         only_languages = Constraints({"suppress_tokens": others}, {}, stops=(), is_sampling=False)
-        likeliest = next(self.decoder.continuation([first], memories, self.decoder.context, Sampler(), only_languages))
+        likeliest = next(self.decoder.continuation([first], caches, self.decoder.context, Sampler(), only_languages))
         return [first, likeliest, task_token, last]
 
-    def _speak(
-        self, memories: list[Memory], prompt: Sequence[int], sampler: Sampler, constraints: Constraints
+    def _tokens_after(
+        self, caches: list[LayerCaches], prompt: Sequence[int], sampler: Sampler, constraints: Constraints
     ) -> Iterator[int]:
-        tokens = self.decoder.continuation(prompt, memories, self.decoder.context, sampler, constraints)
+        tokens = self.decoder.continuation(prompt, caches, self.decoder.context, sampler, constraints)
         stops = self._stops()
         return takewhile(lambda token: token not in stops, tokens)
 

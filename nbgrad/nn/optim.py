@@ -14,7 +14,7 @@ __all__ = ["LAMB", "LARS", "SGD", "Adam", "AdamW", "Muon", "Optimizer", "Optimiz
 
 
 def _trust(weight: Tensor, direction: Tensor, coefficient: float = 1.0, decay: float = 0.0) -> Tensor:
-    """How far to scale a step so that its length is in proportion to the weight's: 1 if either has no length."""
+    """The trust ratio, which scales a step in proportion to the weight's norm. It is 1 if either norm is 0."""
     size, length = weight.square().sum().sqrt(), direction.square().sum().sqrt()
     return ((size > 0) & (length > 0)).where(coefficient * size / (length + decay * size), 1)
 
@@ -185,7 +185,7 @@ class LAMB(Optimizer):
         self._place = self._places(len(self.params))
 
     def _places(self, count: int) -> Callable[[int], Tensor]:
-        """A function, since a list of them would be part of every checkpoint."""
+        """Each parameter's index, as a tensor. They are behind a function, since a list would be checkpointed."""
         return [Tensor(place, self.lr.device, dtypes.int32) for place in range(count)].__getitem__
 
     @property

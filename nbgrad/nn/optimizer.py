@@ -30,7 +30,7 @@ def _zeros_for(parameter: Tensor) -> Tensor:
     return widened(parameter).zeros_like(requires_grad=False)
 
 
-class _Stepper(ABC):
+class _Steppable(ABC):
     """What an optimiser and a group of them both do, given their `params` and a way to record a step."""
 
     params: list[Tensor]
@@ -77,7 +77,7 @@ class Change(NamedTuple):
     lr: Tensor
 
 
-class Optimizer(_Stepper):
+class Optimizer(_Steppable):
     """What optimisers share. It skips the tensors that are no floats, and those with `requires_grad=False` until they
     are given `True`. `params` are the others, in the order that they were given.
 
@@ -183,7 +183,7 @@ class Optimizer(_Stepper):
         """For each change, the parameter's new value, followed by the tensors of state that were written to."""
 
 
-class OptimizerGroup(_Stepper):
+class OptimizerGroup(_Steppable):
     """Several optimisers that step together, for parameters that need different rules or rates.
 
     >>> from nbgrad.nn.optim import SGD

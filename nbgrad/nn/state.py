@@ -29,9 +29,9 @@ _Paths = list[tuple[str, Tensor]]
 
 
 class Version(Tensor):
-    """Numbers the names and meanings of its owner's other tensors. It is saved with them, and checked at a load.
+    """The version of its owner's saved state. It is saved with the other tensors, and checked when they are loaded.
 
-    Whoever changes those raises the number, and migrates the older ones in `load_state_dict`.
+    A change to their names or meanings must raise the number, and migrate older versions in `load_state_dict`.
     """
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -50,7 +50,7 @@ class Unsaved(list[Tensor]):
 
 
 def _paths(obj: object, visited: dict[int, tuple[object, _Paths]]) -> _Paths:
-    """The ways from an object to its tensors. `visited` holds each object met, which keeps its id its own."""
+    """Each tensor in an object, with its path. `visited` keeps each object alive, so that no id is used again."""
     if isinstance(obj, Tensor):
         return [("", obj)]
     if isinstance(obj, Unsaved):
@@ -154,6 +154,7 @@ def load_state_dict(
 def _broken_ties(
     targets: Mapping[str, Tensor], given: Mapping[str, object], sources: Mapping[str, Tensor]
 ) -> Iterator[str]:
+    """A message for each tied weight (one tensor with several names) that the state dict gives different values."""
     firsts: dict[int, str] = {}
     for name, source in sources.items():
         first = firsts.setdefault(id(targets[name]), name)

@@ -20,7 +20,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
 def attention(q: Tensor, k: Tensor, v: Tensor, _dropout: float, *options: Any) -> list[Tensor]:
-    """PyTorch chooses this operator only without dropout. Its second result is for the next one, which has no need."""
+    """PyTorch chooses this operator only without dropout.
+
+    Its second result, the log-sum-exp, is left out: only the backward operator reads it, and ours does not.
+    """
     return [_attend(q, k, v, *options)]
 
 

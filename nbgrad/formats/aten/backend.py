@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from nbgrad.formats.aten.creation import RANDOM
 from nbgrad.formats.aten.lines import credit_the_caller, frame_of, names_in
 from nbgrad.formats.aten.nodes import drop_unread_arguments, name_of, obstacle_in
-from nbgrad.formats.aten.routine import Routine
+from nbgrad.formats.aten.routine import CompiledGraph
 from nbgrad.formats.aten.table import OPERATORS
 
 __all__ = ["backend"]
@@ -87,7 +87,7 @@ def backend(module: GraphModule, examples: Sequence[Any], **options: Any) -> Cal
     credit_the_caller(module)
     names = names_in(module)
     compiler: Callable[..., Callable[..., Any]] = aot_autograd(
-        fw_compiler=lambda graph, _: functorch.make_boxed_func(Routine(_prepare(graph), names)),
+        fw_compiler=lambda graph, _: functorch.make_boxed_func(CompiledGraph(_prepare(graph), names)),
         partition_fn=_partition,
         decompositions=_decompositions(),
     )

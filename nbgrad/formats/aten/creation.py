@@ -13,7 +13,7 @@ from nbgrad.tensor import Tensor, primitives
 from nbgrad.tensor.distributions import fractions, positive_fractions
 from nbgrad.tensor.dtypes import accumulator
 
-Shape = Sequence[int]
+Sizes = Sequence[int]
 
 lower_all(
     {
@@ -33,21 +33,21 @@ def count(start: float, stop: float, step: float, dtype: DType) -> Tensor:
     return Tensor.arange(start, stop, step, dtype=dtype)
 
 
-class Dice:
+class Rng:
     """One launch's random bits. Their key is drawn from PyTorch's generator, so `torch.manual_seed` decides them."""
 
     def __init__(self, key: Tensor) -> None:
         self.key, self.used = key.bitcast(UINT64), 0
 
-    def bits(self, shape: Shape) -> Tensor:
+    def bits(self, shape: Sizes) -> Tensor:
         first, self.used = self.used, self.used + math.prod(shape)
         counters = primitives.iota(math.prod(shape), UINT64, self.key.device).reshape(shape) + first
         return primitives.elementwise(Op.THREEFRY, UINT64, counters, self.key)
 
-    def uniform(self, shape: Shape, dtype: DType = FLOAT32) -> Tensor:
+    def uniform(self, shape: Sizes, dtype: DType = FLOAT32) -> Tensor:
         return fractions(self.bits(shape), dtype)
 
-    def normal(self, shape: Shape, dtype: DType) -> Tensor:
+    def normal(self, shape: Sizes, dtype: DType) -> Tensor:
         wide = accumulator(dtype)
         radius = (-2 * positive_fractions(self.bits(shape), wide).log()).sqrt()
         return radius * (self.uniform(shape, wide) * (2 * math.pi)).cos()
@@ -56,7 +56,7 @@ class Dice:
         like: Tensor = mean + spread
         return self.normal(like.shape, like.dtype) * spread + mean  # type: ignore[no-any-return]
 
-    def integers(self, low: int, high: int, shape: Shape) -> Tensor:
+    def integers(self, low: int, high: int, shape: Sizes) -> Tensor:
         return (self.bits(shape) % (high - low)).bitcast(INT64) + low
 
     def dropout(self, x: Tensor, share: float, training: bool | None) -> tuple[Tensor, Tensor]:
@@ -69,31 +69,31 @@ class Dice:
 _before = set(OPERATORS)
 lower_all(
     {
-        "rand": Dice.uniform,
-        "randn": Dice.normal,
-        "rand_like": lambda dice, x, dtype: dice.uniform(x.shape, dtype),
-        "randn_like": lambda dice, x, dtype: dice.normal(x.shape, dtype),
-        "randint": lambda dice, high, shape, _dtype: dice.integers(0, high, shape),
-        "randint.low": lambda dice, low, high, shape, _dtype: dice.integers(low, high, shape),
-        "randint_like": lambda dice, x, high, _dtype: dice.integers(0, high, x.shape),
-        "randint_like.low_dtype": lambda dice, x, low, high, _dtype: dice.integers(low, high, x.shape),
-        "randperm": lambda dice, count, _dtype: dice.bits((count,)).argsort(),
-        "native_dropout": Dice.dropout,
+        "rand": Rng.uniform,
+        "randn": Rng.normal,
+        "rand_like": lambda rng, x, dtype: rng.uniform(x.shape, dtype),
+        "randn_like": lambda rng, x, dtype: rng.normal(x.shape, dtype),
+        "randint": lambda rng, high, shape, _dtype: rng.integers(0, high, shape),
+        "randint.low": lambda rng, low, high, shape, _dtype: rng.integers(low, high, shape),
+        "randint_like": lambda rng, x, high, _dtype: rng.integers(0, high, x.shape),
+        "randint_like.low_dtype": lambda rng, x, low, high, _dtype: rng.integers(low, high, x.shape),
+        "randperm": lambda rng, count, _dtype: rng.bits((count,)).argsort(),
+        "native_dropout": Rng.dropout,
         # PyTorch's compiler lets no generator of the user's into a graph.
-        "bernoulli": lambda dice, shares, _generator: dice.uniform(shares.shape, accumulator(shares.dtype)) < shares,
-        "bernoulli.p": lambda dice, x, share, _generator: dice.uniform(x.shape) < share,
-        "bernoulli.Tensor": lambda dice, x, shares, _generator: dice.uniform(x.shape) < shares,
-        "uniform": lambda dice, x, low, high, _generator: dice.uniform(x.shape, x.dtype) * (high - low) + low,
-        "normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor": Dice.normal_around,
-        "normal_functional": lambda dice, x, mean, spread, _generator: dice.normal(x.shape, x.dtype) * spread + mean,
+        "bernoulli": lambda rng, shares, _generator: rng.uniform(shares.shape, accumulator(shares.dtype)) < shares,
+        "bernoulli.p": lambda rng, x, share, _generator: rng.uniform(x.shape) < share,
+        "bernoulli.Tensor": lambda rng, x, shares, _generator: rng.uniform(x.shape) < shares,
+        "uniform": lambda rng, x, low, high, _generator: rng.uniform(x.shape, x.dtype) * (high - low) + low,
+        "normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor": Rng.normal_around,
+        "normal_functional": lambda rng, x, mean, spread, _generator: rng.normal(x.shape, x.dtype) * spread + mean,
     }
 )
 
 
 @lowers("exponential")
-def exponential(dice: Dice, x: Tensor, rate: float, _generator: None) -> Tensor:
-    return -positive_fractions(dice.bits(x.shape), accumulator(x.dtype)).log() / rate
+def exponential(rng: Rng, x: Tensor, rate: float, _generator: None) -> Tensor:
+    return -positive_fractions(rng.bits(x.shape), accumulator(x.dtype)).log() / rate
 
 
-#: The operators whose entries take a `Dice` first.
+#: The operators whose entries take an `Rng` first.
 RANDOM = frozenset(OPERATORS) - _before

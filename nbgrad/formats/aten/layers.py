@@ -15,7 +15,7 @@ Sizes = Sequence[int]
 
 
 def pull_back(function: Callable[..., Tensor], g: Tensor, *operands: Tensor) -> list[Tensor]:
-    """The operands' gradients, given that of the function's result."""
+    """The vector-Jacobian product: the operands' gradients, given the gradient `g` of the function's result."""
     leaves = [operand.detach() for operand in operands]
     return function(*leaves).gradient(*leaves, gradient=g, materialize_grads=True)
 

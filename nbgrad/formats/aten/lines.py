@@ -58,7 +58,7 @@ def _plain(path: str) -> str:
 
 
 def origin_of_input(node: Node, names: Sequence[str]) -> Origin:
-    """Its "method" is the noun that reports call it by."""
+    """An input's origin. An input comes from no method, so that field holds the noun that reports call it by."""
     if node.name.startswith("tangents"):
         return Origin(method="gradient of a result")
     if (origin := origin_of(node)) is not None:

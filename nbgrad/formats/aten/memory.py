@@ -57,20 +57,20 @@ def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
 
 
 #: How to get a tensor back from its memory: the order in which its axes are stored, and its shape.
-Layout = tuple[tuple[int, ...], tuple[int, ...]]
+StorageLayout = tuple[tuple[int, ...], tuple[int, ...]]
 
 
-def borrow(tensor: torch.Tensor, origin: Origin) -> tuple[Tensor, Layout | None]:
+def borrow(tensor: torch.Tensor, origin: Origin) -> tuple[Tensor, StorageLayout | None]:
     """A tensor's elements in the order that they are stored, each once. They are copied only if there are gaps."""
     layout, tensor = None, tensor.resolve_neg()  # a view may have a sign that is not in its memory
     if not tensor.is_contiguous():
         layout = memory_order(tensor.stride()), tuple(tensor.shape)
         shape = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
         tensor = tensor.as_strided(shape, tensor.stride()).permute(layout[0]).contiguous()
-    return handle(stored_at(origin, Borrowed(tensor), DTYPES[tensor.dtype], tuple(tensor.shape), "CPU")), layout
+    return handle(stored_at((origin, DTYPES[tensor.dtype], tuple(tensor.shape), "CPU"), Borrowed(tensor))), layout
 
 
-def restore(stored: Tensor, layout: Layout | None) -> Tensor:
+def restore(stored: Tensor, layout: StorageLayout | None) -> Tensor:
     """The tensor that `borrow` was given."""
     if layout is None:
         return stored

@@ -12,9 +12,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from nbgrad.compile.ir.node import in_order
-from nbgrad.formats.aten.creation import RANDOM, Dice
+from nbgrad.formats.aten.creation import RANDOM, Rng
 from nbgrad.formats.aten.lines import origin_of, origin_of_input
-from nbgrad.formats.aten.memory import DTYPES, Layout, borrow, hand_over, restore
+from nbgrad.formats.aten.memory import DTYPES, StorageLayout, borrow, hand_over, restore
 from nbgrad.formats.aten.nodes import ASSERTIONS, arguments_of, base_of, is_plain_python, name_of, order_of, viewed_by
 from nbgrad.formats.aten.table import OPERATORS
 from nbgrad.runtime import settings
@@ -27,7 +27,7 @@ from nbgrad.transforms.jit import jit
 class _Layouts:
     """The layouts of a call's tensors, as one argument that `jit` compares but does not take apart."""
 
-    def __init__(self, each: tuple[Layout | None, ...]) -> None:
+    def __init__(self, each: tuple[StorageLayout | None, ...]) -> None:
         self.each = each
 
     def __hash__(self) -> int:
@@ -37,8 +37,11 @@ class _Layouts:
         return isinstance(other, _Layouts) and other.each == self.each
 
 
-class Routine:
-    """A result that is a view must share writes with its base, so we compute the base and PyTorch takes the view."""
+class CompiledGraph:
+    """A graph as a callable, which records its operators under `jit` and launches them as one schedule.
+
+    A result that is a view must share writes with its base, so we compute the base and PyTorch takes the view.
+    """
 
     def __init__(self, module: GraphModule, names: Sequence[str]) -> None:
         self.module, nodes = module, list(module.graph.nodes)
@@ -89,7 +92,7 @@ class Routine:
         }
 
     def _record(self, layouts: _Layouts, *stored: Any) -> list[Any]:
-        dice, values = Dice(stored[-1]) if self.is_random else None, {}
+        rng, values = Rng(stored[-1]) if self.is_random else None, {}
         results = []
         with setting(imported_from=None):
             for node, tensor, layout in zip(self.read, stored, layouts.each, strict=False):
@@ -97,13 +100,13 @@ class Routine:
                 values[node] = restore(tensor, layout)
             for node in self.steps:
                 mode.imported_from = origin_of(node)
-                values[node] = self._value_of(node, values, dice)
+                values[node] = self._value_of(node, values, rng)
             for node, order in zip(self.computed, self.orders, strict=True):
                 mode.imported_from = origin_of(node)
                 results.append(values[node] if order is None else values[node].permute(order))
         return results
 
-    def _value_of(self, node: Node, values: dict[Node, Any], dice: Dice | None) -> Any:
+    def _value_of(self, node: Node, values: dict[Node, Any], rng: Rng | None) -> Any:
         if node.op == "get_attr":
             return Tensor(operator.attrgetter(str(node.target))(self.module))
         if is_plain_python(node):
@@ -115,7 +118,7 @@ class Routine:
             if name == "aten::as_strided":
                 base = base_of(arguments[0])
                 given[0] = values[base].permute(order_of(base)).flatten()
-            result = OPERATORS[name](*([dice, *given] if name in RANDOM else given))
+            result = OPERATORS[name](*([rng, *given] if name in RANDOM else given))
         if not isinstance(example := node.meta.get("val"), torch.Tensor):
             return result
         sizes = zip(example.shape, result.shape, strict=False)

@@ -10,14 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-Entry = Callable[..., Any]
-Function = TypeVar("Function", bound=Entry)
+Lowering = Callable[..., Any]
+Function = TypeVar("Function", bound=Lowering)
 
 #: Arguments that change no value.
 PLACEMENT = frozenset({"layout", "device", "pin_memory", "memory_format", "non_blocking"})
 
 #: By PyTorch's name, which has the overload unless that is the default: `aten::add.Tensor`, `aten::relu`.
-OPERATORS: dict[str, Entry] = {}
+OPERATORS: dict[str, Lowering] = {}
 
 
 def lowers(names: str) -> Callable[[Function], Function]:
@@ -30,6 +30,6 @@ def lowers(names: str) -> Callable[[Function], Function]:
     return enter
 
 
-def lower_all(entries: dict[str, Entry]) -> None:
+def lower_all(entries: dict[str, Lowering]) -> None:
     for names, entry in entries.items():
         lowers(names)(entry)

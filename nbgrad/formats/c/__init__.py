@@ -28,14 +28,14 @@ def export(function: Callable[..., Any], path: str | os.PathLike[str], /, *args:
     ...     export(jit(lambda x: (x @ weight).relu()), f"{folder}/layer.c", Tensor.empty(2))
     'int layer_run(const float *in_x, float *out);'
     """
-    from nbgrad.formats.c.program import Program
+    from nbgrad.formats.c.program import CProgram
     from nbgrad.formats.c.tracing import trace_function
 
     if not callable(function) or not isinstance(path, str | os.PathLike):
         given = f"{type(function).__name__} and {type(path).__name__}"
         raise TypeError(f"export takes a function, a path and then example arguments, not {given}")
     target = Path(path).expanduser()
-    program = Program(trace_function(function, args, kwargs), target.stem)
+    program = CProgram(trace_function(function, args, kwargs), target.stem)
     with replacing(target) as temporary, temporary.open("w", encoding="ascii", newline="\n") as file:
         file.writelines(program.text())
     return program.declarations

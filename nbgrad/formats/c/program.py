@@ -17,7 +17,7 @@ from nbgrad.compile.schedule import Call
 from nbgrad.compile.target import TARGETS, Options
 from nbgrad.formats.c.data import comment, definition, identifier
 from nbgrad.formats.c.maths import without_libm
-from nbgrad.formats.c.tracing import Port, Traced
+from nbgrad.formats.c.tracing import Port, TracedFunction
 from nbgrad.runtime import settings
 from nbgrad.tensor.generator import generator
 from nbgrad.tensor.host import download
@@ -53,10 +53,10 @@ def _type_of(dtype: DType) -> str:
     return C.types[stored_as(dtype)]
 
 
-class Program:
+class CProgram:
     """Every name of the user's reaches C as its letters and digits, behind a prefix, or inside a comment."""
 
-    def __init__(self, traced: Traced, name: str) -> None:
+    def __init__(self, traced: TracedFunction, name: str) -> None:
         self.traced, name = traced, identifier(name)
         self.name = name if name[:1].isalpha() else f"model_{name}".rstrip("_")
         options = settings.current().options

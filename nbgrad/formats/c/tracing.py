@@ -26,7 +26,7 @@ from nbgrad.transforms.jit.trace import SourceTensor, Trace
 
 
 class Port(NamedTuple):
-    """An argument or a result."""
+    """An argument or a result of the exported function."""
 
     label: str  # as Python would write it: `batch['ids']`
     dtype: DType
@@ -34,8 +34,12 @@ class Port(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Traced:
-    """The graph's inputs are the arguments and then `held`. Its outputs are the results and then what is `written`."""
+class TracedFunction:
+    """A function's graph, and how its inputs and outputs map to the C function's.
+
+    The graph's inputs are the `arguments`, and then the tensors that it reaches by itself, which are `held`. Its
+    outputs are the `results`, and then the new values of the inputs that are `written`.
+    """
 
     graph: Graph
     arguments: list[Port]
@@ -47,7 +51,7 @@ class Traced:
     draws: int  # the random numbers that one call takes
 
 
-def trace_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+def trace_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> TracedFunction:
     if mode.trace is not None or mode.mapping is not None:
         raise RuntimeError("cannot export from inside jit or vmap")
     args, kwargs = _with_own_tensors((args, kwargs))
@@ -88,7 +92,7 @@ def _reads_a_view_of_state(trace: Trace) -> bool:
     return False
 
 
-def _sort(trace: Trace, labels: list[str], variables: list[Node]) -> Traced:
+def _sort(trace: Trace, labels: list[str], variables: list[Node]) -> TracedFunction:
     found = zip(_labels(trace.nest, ""), trace.results, strict=True)
     results = [(label, value_in(result)) for label, result in found if isinstance(result, Tensor)]
     written = [source for source in trace.distinct if source.written]
@@ -104,7 +108,7 @@ def _sort(trace: Trace, labels: list[str], variables: list[Node]) -> Traced:
     rows, unbound = unbind(description.rows)
     graph, passed = build(rows, description.outputs, unbound.values(), description.numbers, ())
     sizes = [bound if bound in variables else bound.argument(Scalar).value or 0 for bound in unbound]
-    return Traced(
+    return TracedFunction(
         graph,
         [Port(label, value.dtype, value.shape) for label, value in zip(labels, arguments, strict=True)],
         inputs[len(arguments) :],

@@ -12,7 +12,7 @@ from onnx.backend import base
 from nbgrad.devices.device import Unavailable
 from nbgrad.devices.registry import usable_name
 from nbgrad.formats.onnx.comparison import to_arrays
-from nbgrad.formats.onnx.files import Source
+from nbgrad.formats.onnx.files import ModelSource
 from nbgrad.formats.onnx.operators import NEWEST_OPSET
 from nbgrad.formats.onnx.runner import OnnxRunner
 
@@ -40,7 +40,7 @@ class Backend(base.Backend):  # type: ignore[misc]
     """
 
     @classmethod
-    def prepare(cls, model: Source, device: str = "CPU", **kwargs: Any) -> Prepared:
+    def prepare(cls, model: ModelSource, device: str = "CPU", **kwargs: Any) -> Prepared:
         return Prepared(OnnxRunner(model, device))
 
     @classmethod
@@ -59,7 +59,7 @@ class Backend(base.Backend):  # type: ignore[misc]
         return cls.prepare(model, device).run(dict(zip(names, inputs, strict=True)))
 
     @classmethod
-    def is_compatible(cls, model: Source, device: str = "CPU", **kwargs: Any) -> bool:
+    def is_compatible(cls, model: ModelSource, device: str = "CPU", **kwargs: Any) -> bool:
         try:
             cls.prepare(model, device)
         except NotImplementedError:

@@ -15,7 +15,7 @@ import onnx
 from numpy.typing import NDArray
 
 from nbgrad.formats.onnx.files import ModelFile, all_nodes
-from nbgrad.formats.onnx.graph import Datum, Graph, Scope, tensors_in
+from nbgrad.formats.onnx.graph import Datum, OnnxGraph, Scope, tensors_in
 from nbgrad.tensor import Tensor
 from nbgrad.tensor.ops.conversion import to_array
 
@@ -60,7 +60,7 @@ def _to_datum(arrays: Any) -> Datum:
     return list(map(Tensor, arrays)) if isinstance(arrays, list) else None if arrays is None else Tensor(arrays)
 
 
-def compare(file: ModelFile, graph: Graph, given: Scope, rtol: float, atol: float) -> Comparison:
+def compare(file: ModelFile, graph: OnnxGraph, given: Scope, rtol: float, atol: float) -> Comparison:
     theirs = _run_onnxruntime(file, dict(zip(given, to_arrays(list(given.values())), strict=True)))
     scope, differences = graph.start(given), []
     for node in graph.nodes:

@@ -20,7 +20,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 from nbgrad.formats.mapped import may_name
 from nbgrad.formats.onnx.element_types import dtype_of
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
 #: Functions that call each other can make a small file stand for any number of nodes.
 MOST_NODES = 1_000_000
@@ -34,7 +34,7 @@ class ModelFile:
     path: Path | None
 
     @staticmethod
-    def read(source: Source) -> ModelFile:
+    def read(source: ModelSource) -> ModelFile:
         if not isinstance(source, str | os.PathLike | bytes | ModelProto):
             raise TypeError(f"an ONNX model is a path, bytes or a ModelProto, not {type(source).__name__}")
         path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None

@@ -30,13 +30,13 @@ def _bound(prepared: Any, scope: Scope) -> Any:
 
     A single number stays an array until now: `jit` would make an argument of a tensor that was there before the call.
     """
-    if isinstance(prepared, Graph):
+    if isinstance(prepared, OnnxGraph):
         return Subgraph(prepared, scope)
     return constant(prepared) if isinstance(prepared, np.ndarray) else prepared
 
 
 @dataclass(frozen=True)
-class Node:
+class OnnxNode:
     """`inputs` and `outputs` are names, empty where one is left out."""
 
     title: str
@@ -49,7 +49,7 @@ class Node:
     @property
     def reads(self) -> list[str]:
         """Its inputs, and whatever its subgraphs take from around them."""
-        subgraphs = [attribute for attribute in self.attributes.values() if isinstance(attribute, Graph)]
+        subgraphs = [attribute for attribute in self.attributes.values() if isinstance(attribute, OnnxGraph)]
         return [*filter(None, self.inputs), *[name for graph in subgraphs for name in graph.captured]]
 
     def run(self, scope: Scope) -> dict[str, Datum]:
@@ -69,10 +69,12 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Graph:
+class OnnxGraph:
+    """Running it records each node's tensor operations in turn. `constants` are the model's initializers."""
+
     inputs: tuple[str, ...]
     constants: dict[str, Any]
-    nodes: list[Node]
+    nodes: list[OnnxNode]
     outputs: list[tuple[str, Declaration]]
 
     @cached_property
@@ -100,7 +102,7 @@ class Graph:
 class Subgraph:
     """A branch or a loop's body, as a function that sees the names around it."""
 
-    graph: Graph
+    graph: OnnxGraph
     outer: Scope
 
     @property

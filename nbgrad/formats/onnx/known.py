@@ -1,7 +1,7 @@
-"""Shape arithmetic: the values that follow from a model's constants and its tensors' shapes, with no data.
+"""Constant folding for shape arithmetic: the values that follow from a model's constants and its tensors' shapes.
 
 Every operator is written once, on tensors. When one needs Python numbers, as Reshape does, the lazy operations behind
-them are interpreted here. So they cost no kernel, and are to be had inside `jit`, which cannot read data.
+them are interpreted here. So they cost no kernel, and are available inside `jit`, which cannot read data.
 """
 
 from __future__ import annotations

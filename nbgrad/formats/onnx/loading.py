@@ -18,7 +18,7 @@ from onnx.defs import OpSchema
 from nbgrad.formats.onnx.declarations import declaration
 from nbgrad.formats.onnx.element_types import DTYPES, ELEMENT_TYPES, describe_type
 from nbgrad.formats.onnx.files import ModelFile, all_nodes
-from nbgrad.formats.onnx.graph import Datum, Graph, Node
+from nbgrad.formats.onnx.graph import Datum, OnnxGraph, OnnxNode
 from nbgrad.formats.onnx.known import constant
 from nbgrad.formats.onnx.listing import Listing, title
 from nbgrad.formats.onnx.operators import NEWEST_OPSET, Operator, find_operator
@@ -57,7 +57,7 @@ class Loader:
                 f"and the installed onnx package up to {onnx.defs.onnx_opset_version()}"
             )
 
-    def load(self, proto: GraphProto, leaving: Iterable[str] = ()) -> Graph:
+    def load(self, proto: GraphProto, leaving: Iterable[str] = ()) -> OnnxGraph:
         """The graph, without the initializers that the caller is `leaving` out to give them itself."""
         graph = self._graph(proto, frozenset(leaving))
         operators = [f"the operator{'s' * (len(self.unknown) > 1)} {', '.join(sorted(self.unknown))}"]
@@ -69,7 +69,7 @@ class Loader:
             )
         return graph
 
-    def _graph(self, proto: GraphProto, leaving: frozenset[str] = frozenset()) -> Graph:
+    def _graph(self, proto: GraphProto, leaving: frozenset[str] = frozenset()) -> OnnxGraph:
         if proto.sparse_initializer:
             self.unsupported.add("sparse initializers")
         made = [*{x.name for x in (*proto.input, *proto.initializer)}, *(x for node in proto.node for x in node.output)]
@@ -79,7 +79,8 @@ class Loader:
         for info in proto.input:
             declaration(info, self.unsupported)
         outputs = [(info.name, declaration(info, self.unsupported)) for info in proto.output]
-        return Graph(tuple(info.name for info in proto.input), constants, list(map(self._node, proto.node)), outputs)
+        inputs = tuple(info.name for info in proto.input)
+        return OnnxGraph(inputs, constants, list(map(self._node, proto.node)), outputs)
 
     def _constant(self, tensor: TensorProto) -> Any:
         if tensor.data_type not in DTYPES:
@@ -87,7 +88,7 @@ class Loader:
         array = self.file.array(tensor)
         return array if array.size == 1 else constant(array)
 
-    def _node(self, proto: NodeProto) -> Node:
+    def _node(self, proto: NodeProto) -> OnnxNode:
         number, domain = next(self._numbers), "" if proto.domain in _STANDARD else proto.domain
         name, opset = f"{domain}.{proto.op_type}" if domain else str(proto.op_type), self.opsets.get(domain, 0)
         label = f"node {number} of {self.file.name}, {title(proto)}" if self.listing else f"its {title(proto)}"
@@ -105,7 +106,7 @@ class Loader:
         else:
             self.unknown.add(f"{name} (in opset {opset})" if find_operator(name, NEWEST_OPSET) else name)
         origin = self.listing.origin(number, proto) if self.listing and run else None
-        return Node(label, tuple(proto.input), tuple(proto.output), attributes, run, origin)
+        return OnnxNode(label, tuple(proto.input), tuple(proto.output), attributes, run, origin)
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         match attribute.type:

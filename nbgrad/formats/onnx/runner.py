@@ -12,8 +12,8 @@ from onnx import GraphProto, TensorProto
 from nbgrad.formats.onnx.comparison import Comparison, compare
 from nbgrad.formats.onnx.declarations import Declaration, checked_inputs, declaration
 from nbgrad.formats.onnx.element_types import DTYPES
-from nbgrad.formats.onnx.files import ModelFile, Source, all_nodes
-from nbgrad.formats.onnx.graph import Datum, Graph
+from nbgrad.formats.onnx.files import ModelFile, ModelSource, all_nodes
+from nbgrad.formats.onnx.graph import Datum, OnnxGraph
 from nbgrad.formats.onnx.listing import Listing
 from nbgrad.formats.onnx.loading import Loader, opsets_in
 from nbgrad.formats.onnx.operators import NEWEST_OPSET, find_operator
@@ -35,7 +35,7 @@ class OnnxRunner:
     ({'x': float32[n, 2]}, [[10.0, 200.0]])
     """
 
-    def __init__(self, path_or_model: Source, device: str | None = None) -> None:
+    def __init__(self, path_or_model: ModelSource, device: str | None = None) -> None:
         file = ModelFile.read(path_or_model)
         proto = file.model.graph
         listing, weights = Listing(file.name, list(all_nodes(proto.node))), _weights(proto)
@@ -53,7 +53,7 @@ class OnnxRunner:
         self.outputs: dict[str, Declaration] = dict(graph.outputs)
         self._source = file.path.absolute() if file.path else path_or_model
         # Out of the sight of get_parameters, which would take its constants for weights.
-        self._graph: Callable[[], Graph] = lambda: graph
+        self._graph: Callable[[], OnnxGraph] = lambda: graph
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs, which are lazy. An input is a tensor, an array or numbers; a sequence is a list of those."""
@@ -76,12 +76,12 @@ class OnnxRunner:
             raise ValueError(f"{' and '.join(problems)}: the model takes {self.inputs}")
         return {**self.weights, **checked_inputs(inputs, self._declared)}
 
-    def __getstate__(self) -> tuple[Source, str, dict[str, Tensor]]:
+    def __getstate__(self) -> tuple[ModelSource, str, dict[str, Tensor]]:
         """The whole model, so that a copy needs no file, and the weights as they are now."""
         model = onnx.load(self._source) if isinstance(self._source, Path) else self._source
         return model, self.device, self.weights
 
-    def __setstate__(self, state: tuple[Source, str, dict[str, Tensor]]) -> None:
+    def __setstate__(self, state: tuple[ModelSource, str, dict[str, Tensor]]) -> None:
         OnnxRunner.__init__(self, *state[:2])
         self.weights = state[2]
 

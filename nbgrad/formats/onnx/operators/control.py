@@ -17,8 +17,8 @@ from nbgrad.tensor.mode import mode
 _MOST_JOINED = 16
 
 
-def settle(*data: Datum) -> None:
-    """Compute what a step of a loop has made. Every step is then the same program, which is compiled once."""
+def realize_step(*data: Datum) -> None:
+    """Realise what one step of a loop has made. Every step is then the same graph, which is compiled once."""
     if tensors := tensors_in(data):
         Tensor.realize(*tensors)
 
@@ -75,12 +75,12 @@ def loop(trips: int | None, condition: Tensor | None = None, *carried: Datum, bo
         raise ValueError("it has neither a trip count nor a condition, so it would never end")
     goes_on = Tensor.full((), True) if condition is None else condition
     state, steps = list(carried), []
-    settle(*state, *body.captured)
+    realize_step(*state, *body.captured)
     for trip in itertools.count() if trips is None else range(trips):
         if condition is not None and not read(goes_on, "its condition").item():
             break
         goes_on, *results = body(Tensor.full((), trip, dtype=dtypes.int64), goes_on, *state)
-        settle(*results, goes_on if known(goes_on) is None else None)
+        realize_step(*results, goes_on if known(goes_on) is None else None)
         state = results[: len(state)]
         steps.append(results[len(state) :])
     return *state, *_collected(steps, body, 1 + len(state))
@@ -103,11 +103,11 @@ def scan(
     scanned = [moved(x, axis, 0).flip((0,) * backward) for x, axis, backward in read_along]
     if len(lengths := {int(x.shape[0]) for x in scanned}) > 1:
         raise ValueError(f"its inputs have the lengths {sorted(lengths)}")
-    settle(*state, *scanned, *body.captured)
+    realize_step(*state, *scanned, *body.captured)
     steps = []
     for step in range(lengths.pop()):
         results = body(*state, *[x[step] for x in scanned])
-        settle(*results)
+        realize_step(*results)
         state = results[: len(state)]
         steps.append(results[len(state) :])
     written_along = _with_axes(_collected(steps, body, len(state)), scan_output_axes, scan_output_directions)
@@ -117,4 +117,5 @@ def scan(
 def _with_axes(
     tensors: Sequence[Tensor], axes: list[int] | None, directions: list[int] | None
 ) -> zip[tuple[Tensor, int, int]]:
+    """Each tensor with the axis that it is scanned along, and 1 if that is backwards. Both are 0 by default."""
     return zip(tensors, axes or [0] * len(tensors), directions or [0] * len(tensors), strict=True)

@@ -105,14 +105,14 @@ def max_pool(
 ) -> tuple[Tensor, ...]:
     lengths = x.shape[2:]
     slides = slides_over(lengths, **window)
-    peaks = pooling.max_pool(x, slides, window_counts(lengths, slides, ceil_mode))
+    maxima = pooling.max_pool(x, slides, window_counts(lengths, slides, ceil_mode))
     if outputs == 1:
-        return (peaks,)
-    places, size = pooling.winners(x, peaks, slides).long(), math.prod(lengths)
+        return (maxima,)
+    places, size = pooling.winners(x, maxima, slides).long(), math.prod(lengths)
     if storage_order:  # column-major
         places = Tensor.arange(size).reshape(lengths[::-1]).permute(range(len(lengths))[::-1]).flatten()[places].long()
     planes = Tensor.arange(x.shape[0] * x.shape[1]).long().reshape(*x.shape[:2], *[1] * len(lengths))
-    return peaks, planes * size + places
+    return maxima, planes * size + places
 
 
 @operator("MaxUnpool", also=WINDOW)

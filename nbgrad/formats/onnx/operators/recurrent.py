@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from nbgrad.formats.onnx.operators.control import settle, stacked
+from nbgrad.formats.onnx.operators.control import realize_step, stacked
 from nbgrad.formats.onnx.operators.registry import choose, operator
 from nbgrad.tensor import Tensor
 from nbgrad.tensor.promotion import widened
@@ -31,8 +31,8 @@ _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False,
 _SHARED = ("activations", "activation_alpha", "activation_beta", "clip", "direction", "hidden_size", "layout")
 
 
-class Side(NamedTuple):
-    """What one direction applies to its hidden state."""
+class Recurrence(NamedTuple):
+    """The weight, bias and activations that one direction applies to its hidden state."""
 
     number: int
     weight: Tensor  # [hidden, gates · hidden]
@@ -40,7 +40,7 @@ class Side(NamedTuple):
     activations: list[Activation]
 
 
-#: `cell(side, the input's share of the gates, *state)` is the next state. The hidden state comes first.
+#: `cell(recurrence, the input's share of the gates, *state)` is the next state. The hidden state comes first.
 Cell = Callable[..., list[Tensor]]
 
 
@@ -78,9 +78,9 @@ def _recur(
     results = []
     for number, is_backward in enumerate(directions):
         input_bias, hidden_bias = biases[number].chunk(2)
-        side = Side(number, r[number].T, hidden_bias, functions[number * len(usual) :][: len(usual)])
+        recurrence = Recurrence(number, r[number].T, hidden_bias, functions[number * len(usual) :][: len(usual)])
         inputs, state = (x @ w[number].T + input_bias).contiguous(), [first[number] for first in firsts]
-        results.append(_sweep(functools.partial(cell, side), inputs, state, lengths, is_backward))
+        results.append(_sweep(functools.partial(cell, recurrence), inputs, state, lengths, is_backward))
     every, *last = (Tensor.stack(*parts).cast(given.dtype) for parts in zip(*results, strict=True))
     return (every.permute(2, 1, 0, 3), *[state.T for state in last]) if layout else (every.T, *last)
 
@@ -89,12 +89,12 @@ def _sweep(cell: Cell, inputs: Tensor, state: list[Tensor], lengths: Tensor | No
     """One direction. Past the end of a sequence its state stands still, and its output is zero."""
     order, hidden = slice(None, None, -1 if is_backward else 1), []
     is_live = None if lengths is None else Tensor.arange(inputs.shape[0])[:, None, None] < lengths[:, None]
-    settle(inputs, is_live)
+    realize_step(inputs, is_live)
     for time in range(inputs.shape[0])[order]:
         new = cell(inputs[time], *state)
         state = new if is_live is None else [is_live[time].where(*pair) for pair in zip(new, state, strict=True)]
         state = [part.contiguous() for part in state]
-        settle(*state)
+        realize_step(*state)
         hidden.append(state[0])
     every = stacked(hidden[order])
     return [every if is_live is None else is_live.where(every, 0), *state]
@@ -110,8 +110,8 @@ def rnn(
     h: Tensor | None = None,
     **shared: Any,
 ) -> tuple[Tensor, ...]:
-    def cell(side: Side, gates: Tensor, h: Tensor) -> list[Tensor]:
-        return [side.activations[0](gates + h @ side.weight + side.bias)]
+    def cell(recurrence: Recurrence, gates: Tensor, h: Tensor) -> list[Tensor]:
+        return [recurrence.activations[0](gates + h @ recurrence.weight + recurrence.bias)]
 
     return _recur(cell, ["Tanh"], (x, w, r, b, lengths), [h], **shared)
 
@@ -128,10 +128,10 @@ def gru(
     linear_before_reset: bool,
     **shared: Any,
 ) -> tuple[Tensor, ...]:
-    def cell(side: Side, gates: Tensor, h: Tensor) -> list[Tensor]:
-        (f, g), cut = side.activations, 2 * h.shape[1]
-        update, reset = f(gates[:, :cut] + h @ side.weight[:, :cut] + side.bias[:cut]).chunk(2, 1)
-        weight, bias = side.weight[:, cut:], side.bias[cut:]
+    def cell(recurrence: Recurrence, gates: Tensor, h: Tensor) -> list[Tensor]:
+        (f, g), cut = recurrence.activations, 2 * h.shape[1]
+        update, reset = f(gates[:, :cut] + h @ recurrence.weight[:, :cut] + recurrence.bias[:cut]).chunk(2, 1)
+        weight, bias = recurrence.weight[:, cut:], recurrence.bias[cut:]
         kept = reset * (h @ weight + bias) if linear_before_reset else (reset * h) @ weight + bias
         return [(1 - update) * g(gates[:, cut:] + kept) + update * h]
 
@@ -152,13 +152,14 @@ def lstm(
     input_forget: bool,
     **shared: Any,
 ) -> tuple[Tensor, ...]:
-    def cell(side: Side, gates: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        gate, candidate, output = side.activations
-        parts = (gates + h @ side.weight + side.bias).chunk(4, 1)  # input, output, forget, cell
+    def cell(recurrence: Recurrence, gates: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+        gate, candidate, output = recurrence.activations
+        parts = (gates + h @ recurrence.weight + recurrence.bias).chunk(4, 1)  # input, output, forget, cell
 
         def opening(which: int, c: Tensor) -> Tensor:
-            total = parts[which] if peepholes is None else parts[which] + peepholes[side.number].chunk(3)[which] * c
-            return gate(total)
+            if peepholes is None:
+                return gate(parts[which])
+            return gate(parts[which] + peepholes[recurrence.number].chunk(3)[which] * c)
 
         admitted = opening(0, c)
         c = (1 - admitted if input_forget else opening(2, c)) * c + admitted * candidate(parts[3])

@@ -40,7 +40,11 @@ def weighted_taps(
     padding: str = "zeros",
     align_corners: bool = False,
 ) -> Tensor:
-    """The terms whose sum is x[image, :, *place], as [*places, taps, channels]. Each spatial axis has a place."""
+    """Interpolate x[image, :, *place] at fractional places, with one tensor in `places` for each spatial axis.
+
+    A *tap* is one of the pixels around a place. This gives each tap times its weight, as [*places, taps, channels], and
+    the interpolated value is their sum.
+    """
     indices, weights, is_inside = [], Tensor.ones((), dtype=x.dtype), Tensor.full((), True)
     with_taps = (..., *[None] * len(places))  # an axis of taps for each spatial axis
     for axis, (place, length) in enumerate(zip(places, x.shape[2:], strict=True)):

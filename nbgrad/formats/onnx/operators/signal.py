@@ -55,6 +55,6 @@ def mel_weight_matrix(
     low, high = (math.log10(1 + hertz / 700) for hertz in (lowest, highest))
     hertz = 700 * (10 ** (low + Tensor.arange(bands + 2, dtype=dtypes.float64) * ((high - low) / (bands + 2))) - 1)
     corners, bins = ((length + 1) * hertz / rate).floor(), Tensor.arange(length // 2 + 1)[:, None]
-    left, peak, right = corners[:-2], corners[1:-1], corners[2:]
-    slopes = (bins < peak).where((bins - left) / (peak - left), (right - bins) / (right - peak))
-    return (bins == peak).where(1, slopes.relu()).cast(dtype_of(output_datatype))
+    left, centre, right = corners[:-2], corners[1:-1], corners[2:]
+    slopes = (bins < centre).where((bins - left) / (centre - left), (right - bins) / (right - centre))
+    return (bins == centre).where(1, slopes.relu()).cast(dtype_of(output_datatype))
