@@ -28,11 +28,11 @@ class Stepwise:
     launch: Launcher
 
     def job(self, buffers: Sequence[Buffer], scalars: Sequence[Number]) -> Job:
-        return _Job(self.script, self.launch, buffers, scalars)
+        return _StepwiseJob(self.script, self.launch, buffers, scalars)
 
 
 @dataclass
-class _Job(PythonJob):
+class _StepwiseJob(PythonJob):
     script: Script
     launch: Launcher
     buffers: Sequence[Any]

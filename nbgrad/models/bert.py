@@ -38,7 +38,7 @@ class BertConfig(Config):
         return self.num_hidden_layers
 
 
-class Block:
+class BertBlock:
     def __init__(self, config: BertConfig) -> None:
         width, inner, eps = config.hidden_size, config.intermediate_size, config.layer_norm_eps
         check_heads(width, config.num_attention_heads)
@@ -82,7 +82,7 @@ class Bert(Pretrained):
         self.position_embeddings = Embedding(config.max_position_embeddings, config.hidden_size)
         self.token_type_embeddings = Embedding(config.type_vocab_size, config.hidden_size)
         self.norm = LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.layer = [Block(config) for _ in range(config.num_hidden_layers)]
+        self.layer = [BertBlock(config) for _ in range(config.num_hidden_layers)]
 
     def __call__(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None

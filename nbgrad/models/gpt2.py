@@ -37,7 +37,7 @@ class GPT2Config(Config):
         return self.n_layer
 
 
-class Attention:
+class GPT2Attention:
     def __init__(self, width: int, heads: int) -> None:
         check_heads(width, heads)
         self.heads, self.c_attn, self.c_proj = heads, Linear(width, 3 * width), Linear(width, width)
@@ -47,7 +47,7 @@ class Attention:
         return self.c_proj(attend_causally(queries, keys, values, cache, start))
 
 
-class MLP:
+class GPT2MLP:
     def __init__(self, width: int, inner: int) -> None:
         self.c_fc, self.c_proj = Linear(width, inner), Linear(inner, width)
 
@@ -55,11 +55,11 @@ class MLP:
         return self.c_proj(self.c_fc(x).gelu())
 
 
-class Block:
+class GPT2Block:
     def __init__(self, config: GPT2Config) -> None:
         width, eps = config.n_embd, config.layer_norm_epsilon
-        self.ln_1, self.attn = LayerNorm(width, eps), Attention(width, config.n_head)
-        self.ln_2, self.mlp = LayerNorm(width, eps), MLP(width, config.n_inner or 4 * width)
+        self.ln_1, self.attn = LayerNorm(width, eps), GPT2Attention(width, config.n_head)
+        self.ln_2, self.mlp = LayerNorm(width, eps), GPT2MLP(width, config.n_inner or 4 * width)
 
     def __call__(self, x: Tensor, cache: Cache | None, start: int) -> Tensor:
         x = x + self.attn(self.ln_1(x), cache, start)
@@ -80,7 +80,7 @@ class GPT2(LanguageModel):
     def __init__(self, config: GPT2Config) -> None:
         self.config, self.context = config, config.n_positions
         self.wte, self.wpe = Embedding(config.vocab_size, config.n_embd), Embedding(config.n_positions, config.n_embd)
-        self.h = [Block(config) for _ in range(config.n_layer)]
+        self.h = [GPT2Block(config) for _ in range(config.n_layer)]
         self.ln_f = LayerNorm(config.n_embd, config.layer_norm_epsilon)
         self.lm_head = Linear(config.n_embd, config.vocab_size, bias=False)
         if config.tie_word_embeddings:

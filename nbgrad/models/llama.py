@@ -59,7 +59,7 @@ class LlamaConfig(Config):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
 
-class Attention:
+class LlamaAttention:
     def __init__(self, config: LlamaConfig) -> None:
         self.heads, self.key_heads = config.num_attention_heads, config.key_heads
         check_heads(self.heads, self.key_heads, "query heads")
@@ -74,7 +74,7 @@ class Attention:
         return self.o_proj(attend_causally(queries, keys, values, cache, start))
 
 
-class MLP:
+class LlamaMLP:
     def __init__(self, width: int, inner: int, bias: bool) -> None:
         self.gate_proj, self.up_proj = Linear(width, inner, bias), Linear(width, inner, bias)
         self.down_proj = Linear(inner, width, bias)
@@ -83,12 +83,12 @@ class MLP:
         return self.down_proj(self.gate_proj(x).silu() * self.up_proj(x))
 
 
-class Block:
+class LlamaBlock:
     def __init__(self, config: LlamaConfig) -> None:
         width, eps = config.hidden_size, config.rms_norm_eps
-        self.input_layernorm, self.self_attn = RMSNorm(width, eps), Attention(config)
+        self.input_layernorm, self.self_attn = RMSNorm(width, eps), LlamaAttention(config)
         self.post_attention_layernorm = RMSNorm(width, eps)
-        self.mlp = MLP(width, config.intermediate_size, config.mlp_bias)
+        self.mlp = LlamaMLP(width, config.intermediate_size, config.mlp_bias)
 
     def __call__(self, x: Tensor, angles: Angles, cache: Cache | None, start: int) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), angles, cache, start)
@@ -111,7 +111,7 @@ class Llama(LanguageModel):
         self.config, self.context = config, config.max_position_embeddings
         self.frequencies = frequencies(config.head_size, config.rope_theta, config.rope_scaling or {})
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.layers = [Block(config) for _ in range(config.num_hidden_layers)]
+        self.layers = [LlamaBlock(config) for _ in range(config.num_hidden_layers)]
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False)
         if config.tie_word_embeddings:

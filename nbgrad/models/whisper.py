@@ -52,7 +52,7 @@ class LayerCaches(NamedTuple):
     tokens: Cache | None
 
 
-class Attention:
+class WhisperAttention:
     def __init__(self, width: int, heads: int) -> None:
         check_heads(width, heads)
         self.heads, self.k_proj = heads, Linear(width, width, bias=False)
@@ -65,25 +65,25 @@ class Attention:
         return Cache(split_heads(self.k_proj(x), self.heads), split_heads(self.v_proj(x), self.heads))
 
 
-class Block:
+class WhisperBlock:
     def __init__(self, width: int, heads: int, inner: int) -> None:
-        self.self_attn_layer_norm, self.self_attn = LayerNorm(width), Attention(width, heads)
+        self.self_attn_layer_norm, self.self_attn = LayerNorm(width), WhisperAttention(width, heads)
         self.final_layer_norm, self.fc1, self.fc2 = LayerNorm(width), Linear(width, inner), Linear(inner, width)
 
     def feed_forward(self, x: Tensor) -> Tensor:
         return x + self.fc2(self.fc1(self.final_layer_norm(x)).gelu(approximate="none"))
 
 
-class EncoderBlock(Block):
+class EncoderBlock(WhisperBlock):
     def __call__(self, x: Tensor) -> Tensor:
         own, y = self.self_attn, self.self_attn_layer_norm(x)
         return self.feed_forward(x + own.out_proj(attend(own.queries(y), *own.keys_and_values(y))))
 
 
-class DecoderBlock(Block):
+class DecoderBlock(WhisperBlock):
     def __init__(self, width: int, heads: int, inner: int) -> None:
         super().__init__(width, heads, inner)
-        self.encoder_attn_layer_norm, self.encoder_attn = LayerNorm(width), Attention(width, heads)
+        self.encoder_attn_layer_norm, self.encoder_attn = LayerNorm(width), WhisperAttention(width, heads)
 
     def __call__(self, x: Tensor, cache: LayerCaches, start: int) -> Tensor:
         own, y = self.self_attn, self.self_attn_layer_norm(x)

@@ -49,7 +49,7 @@ def _binding() -> Any:
     return driver
 
 
-class Function(NamedTuple):
+class CudaFunction(NamedTuple):
     handle: Any
     module: object  # the code stays on the GPU for as long as this does
 
@@ -152,11 +152,13 @@ class CudaDevice(DriverDevice):
     def build(self, kernel: CompiledKernel) -> bytes:
         return nvrtc.compile_cuda(kernel.source.text, self.target).cubin
 
-    def functions(self, source: Source, code: bytes) -> list[Function]:
+    def functions(self, source: Source, code: bytes) -> list[CudaFunction]:
         try:
             handle, module = self.call("cuModuleLoadData", code), _Module()
             self.on_collection(module, "cuModuleUnload", handle)
-            return [Function(self.call("cuModuleGetFunction", handle, x.encode()), module) for x in source.functions]
+            return [
+                CudaFunction(self.call("cuModuleGetFunction", handle, x.encode()), module) for x in source.functions
+            ]
         except CudaError as problem:
             raise self.failed_build(problem) from None
 

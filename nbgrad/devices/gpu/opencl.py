@@ -19,7 +19,7 @@ from nbgrad.devices.buffer import show_bytes
 from nbgrad.devices.cpu.host import host_target
 from nbgrad.devices.device import Copy, Unavailable
 from nbgrad.devices.gpu.driver import Bytes, DriverDevice, OutOfMemory
-from nbgrad.devices.gpu.routine import Command, Region
+from nbgrad.devices.gpu.routine import BufferRegion, Command
 
 if TYPE_CHECKING:
     from nbgrad.compile.schedule import CompiledKernel
@@ -81,7 +81,7 @@ class _Memory:
         self.whole = whole
         self.parts: dict[tuple[int, int], Any] = {}
 
-    def argument(self, region: Region) -> Any:
+    def argument(self, region: BufferRegion) -> Any:
         if region.nbytes is None:
             return self.whole
         if (part := self.parts.get(key := (region.offset, region.nbytes))) is None:
@@ -163,11 +163,11 @@ class ClDevice(DriverDevice):
         except self.cl.Error as problem:
             raise self.failed_build(problem) from None
 
-    def batch(self, steps: Sequence[Command]) -> _Batch:
-        return _Batch(self, steps)
+    def batch(self, steps: Sequence[Command]) -> ClBatch:
+        return ClBatch(self, steps)
 
 
-class _Batch:
+class ClBatch:
     def __init__(self, device: ClDevice, steps: Sequence[Command]) -> None:
         self.cl, self.queue = device.cl, device.queue
         self.launches: list[tuple[Command, Any, tuple[int, ...], tuple[int, ...] | None]] = []

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _MOST_QUEUED = 64
 
 
-class Region(NamedTuple):
+class BufferRegion(NamedTuple):
     """An argument: part of one of a launch's buffers or, with no `nbytes`, the whole of it."""
 
     buffer: int
@@ -43,7 +43,7 @@ class GridLaunch(NamedTuple):
     function: Any  # one of those that `DriverDevice.functions` gives
     blocks: tuple[int, int, int]
     threads: tuple[int, int, int] | None  # in each block. With None OpenCL chooses, and `blocks` counts threads
-    arguments: tuple[Region | int, ...]
+    arguments: tuple[BufferRegion | int, ...]
     kernel: KernelBinary | None = None  # unless its source is a user's
     phase: Phase | None = None
 
@@ -78,7 +78,7 @@ class DriverRoutine:
                 steps += [command] * (command.nbytes > 0)
             else:
                 kernel = command.kernel
-                arguments: tuple[Region | int, ...] = (*self._regions(command, number), *command.scalars)
+                arguments: tuple[BufferRegion | int, ...] = (*self._regions(command, number), *command.scalars)
                 launches = [
                     GridLaunch(kernel.name, function, phase.blocks, (phase.threads, 1, 1), arguments, kernel, phase)
                     for function, phase in zip(device.loaded(kernel.source, kernel.code), kernel.phases, strict=True)
@@ -93,12 +93,12 @@ class DriverRoutine:
         #: What can be abandoned, and what must then be finished.
         self.first, self.rest = (device.batch(part) if part else None for part in (steps[:cut], steps[cut:]))
 
-    def _regions(self, dispatch: Dispatch, number: int) -> tuple[Region, ...]:
-        def region(place: Place, nbytes: int) -> Region:
-            return Region(*place, aligned(max(nbytes, 1), 8) if place.buffer in self._divided else None)
+    def _regions(self, dispatch: Dispatch, number: int) -> tuple[BufferRegion, ...]:
+        def region(place: Place, nbytes: int) -> BufferRegion:
+            return BufferRegion(*place, aligned(max(nbytes, 1), 8) if place.buffer in self._divided else None)
 
         word = self.checking.index(number) if number in self.checking else 0
-        status = Region(self.script.buffers, word * self.device.target.alignment, 8)
+        status = BufferRegion(self.script.buffers, word * self.device.target.alignment, 8)
         return *map(region, dispatch.places, dispatch.kernel.arrays), status
 
     def job(self, buffers: Sequence[Buffer], scalars: Sequence[Number]) -> DriverJob:

@@ -19,7 +19,7 @@ from nbgrad.compile.target import TARGETS, Gpu, Target
 from nbgrad.devices.buffer import show_bytes
 from nbgrad.devices.device import Copy, Unavailable
 from nbgrad.devices.gpu.driver import Bytes, DriverBuffer, DriverDevice, OutOfMemory
-from nbgrad.devices.gpu.routine import Command, GridLaunch, Region
+from nbgrad.devices.gpu.routine import BufferRegion, Command, GridLaunch
 
 _WIDE_TYPES = {"shader-int64": (INT64, UINT64), "shader-f64": (FLOAT64,)}
 _PREFERRED = ("DiscreteGPU", "IntegratedGPU")
@@ -70,7 +70,7 @@ def _target(adapter: Any) -> Target:
 Bindings = tuple[tuple[int, str], ...]  # each one's number, and its kind of buffer
 
 
-class Function(NamedTuple):
+class ShaderFunction(NamedTuple):
     module: Any
     name: str
     bindings: Bindings | None = None  # of a user's source, which has one for each argument
@@ -123,12 +123,12 @@ class WebGpuDevice(DriverDevice):
     def finish(self) -> None:
         self.gpu.queue.on_submitted_work_done_sync()
 
-    def functions(self, source: Source, code: bytes) -> list[Function]:
+    def functions(self, source: Source, code: bytes) -> list[ShaderFunction]:
         try:
             module = self.gpu.create_shader_module(code=source.text)
         except self.wgpu.GPUError as problem:
             raise self.failed_build(problem) from None
-        return [Function(module, name) for name in source.functions]
+        return [ShaderFunction(module, name) for name in source.functions]
 
     def _pipeline(self, module: Any, name: str, bindings: Bindings) -> tuple[Any, Any]:
         """A function's pipeline, after the layout of its bindings."""
@@ -143,8 +143,8 @@ class WebGpuDevice(DriverDevice):
         except self.wgpu.GPUError as problem:
             raise self.failed_build(problem) from None
 
-    def batch(self, steps: Sequence[Command]) -> _Batch:
-        return _Batch(self, steps)
+    def batch(self, steps: Sequence[Command]) -> WebGpuBatch:
+        return WebGpuBatch(self, steps)
 
 
 class _Launch:
@@ -152,7 +152,7 @@ class _Launch:
 
     def __init__(self, device: WebGpuDevice, launch: GridLaunch, offset: int) -> None:
         self.device, self.launch, self.offset = device, launch, offset
-        self.regions = [given for given in launch.arguments if isinstance(given, Region)]
+        self.regions = [given for given in launch.arguments if isinstance(given, BufferRegion)]
         self.scalars = [given for given in launch.arguments if isinstance(given, int)]
         self.nbytes = aligned(SLOT_BYTES * (1 + len(self.scalars)), 16)
         module, name, bindings = launch.function
@@ -204,7 +204,7 @@ class _Launch:
         return self.groups[key]
 
 
-class _Batch:
+class WebGpuBatch:
     def __init__(self, device: WebGpuDevice, steps: Sequence[Command]) -> None:
         self.device, self.nbytes = device, 0
         self.steps: list[_Launch | Copy] = []

@@ -24,7 +24,7 @@ from nbgrad.devices.cpu.loader import Library
 from nbgrad.devices.device import Dispatch, Fault, Script
 from nbgrad.devices.gpu.cuda import CudaError
 from nbgrad.devices.gpu.driver import BuildError
-from nbgrad.devices.gpu.routine import GridLaunch, Region
+from nbgrad.devices.gpu.routine import BufferRegion, GridLaunch
 from nbgrad.devices.raw.diagnostics import compile_error
 from nbgrad.devices.raw.launch import Argument, Code, KernelFailure, RawLaunch, Use
 from nbgrad.devices.registry import open_device
@@ -105,7 +105,7 @@ def _launch_on_cores(library: Library, raw: RawLaunch, locations: Locations, thr
 def _launch_on_grids(device: Any, functions: Sequence[Any], raw: RawLaunch, locations: Locations) -> float:
     """Launch on a GPU's driver. Buffers and scalars are both numbered by their position among the arguments."""
     is_wgsl, locations = raw.code.language == "wgsl", list(locations)
-    arguments: list[Region | int] = []
+    arguments: list[BufferRegion | int] = []
     for place, given in enumerate(raw.arguments):
         nbytes = aligned(max(given.nbytes, 1), 4) if is_wgsl else max(given.nbytes, 1)
         if is_wgsl and given.use is Use.VALUE:  # WGSL reads a value from a buffer too
@@ -114,7 +114,7 @@ def _launch_on_grids(device: Any, functions: Sequence[Any], raw: RawLaunch, loca
             locations[place] = Location(uniform)
         location = locations[place]
         arguments.append(
-            Region(place, location.offset, nbytes if location.offset or is_wgsl else None) if location else place
+            BufferRegion(place, location.offset, nbytes if location.offset or is_wgsl else None) if location else place
         )
     if is_wgsl:
         bindings = tuple((given.binding, _binding_kind(given)) for given in raw.arguments)

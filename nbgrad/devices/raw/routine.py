@@ -37,8 +37,8 @@ class RawRoutine:
                 routine = device.load(script._replace(commands=commands), threads)
                 self.parts.append((numbers[0], partial(_run_routine, routine)))
 
-    def job(self, buffers: Sequence[Buffer], scalars: Sequence[Number]) -> _Job:
-        return _Job(self.parts, buffers, scalars)
+    def job(self, buffers: Sequence[Buffer], scalars: Sequence[Number]) -> _RawJob:
+        return _RawJob(self.parts, buffers, scalars)
 
     def run_raw(self, dispatch: Dispatch, buffers: Sequence[Buffer], _: Sequence[Number], timed: bool) -> list[float]:
         from nbgrad.devices.raw import child, drivers  # few programs need these
@@ -76,7 +76,7 @@ def _run_routine(
 
 
 @dataclass
-class _Job(PythonJob):
+class _RawJob(PythonJob):
     parts: Sequence[tuple[int, Part]]
     buffers: Sequence[Buffer]
     scalars: Sequence[Number]

@@ -49,14 +49,14 @@ class Elements:
     def __init__(self, array: Array, values: NDArray[Any], copies: int = 1, is_written: bool = False) -> None:
         self.array, self.values, self.copies, self.size = array, values, copies, len(values) // copies
         self.junk = None if array.memory is Memory.INPUT else np.full(len(values), 0 if is_written else UNWRITTEN)
-        self.history: History | None = None
+        self.history: AccessHistory | None = None
 
     @property
     def address(self) -> int:
         return int(self.values.ctypes.data)
 
 
-class History:
+class AccessHistory:
     """For each element, its writer and its lowest and highest readers. Two readers are enough to show any race."""
 
     def __init__(self, count: int) -> None:

@@ -25,7 +25,7 @@ from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.printing.loops import statement_lines
 from nbgrad.compile.ir.size import capacity
 from nbgrad.devices.simulator import warps
-from nbgrad.devices.simulator.memory import UNWRITTEN, Elements, History, Numbers, Race, with_line, without_line
+from nbgrad.devices.simulator.memory import UNWRITTEN, AccessHistory, Elements, Numbers, Race, with_line, without_line
 from nbgrad.devices.simulator.traffic import Traffic
 
 #: Blocks are run in batches of about this many threads, or of this many private and shared elements.
@@ -55,7 +55,7 @@ class Simulation:
         stores = (statement for statement in statements_in(phase.body) if isinstance(statement, Store))
         written = {write.array for store in stores for write in store.writes} & self.memory.keys() - {STATUS}
         # An output that is written over an input shares that input's history.
-        histories = {self.memory[array].address: History(self.memory[array].size) for array in written}
+        histories = {self.memory[array].address: AccessHistory(self.memory[array].size) for array in written}
         for elements in self.memory.values():
             elements.history = histories.get(elements.address) if elements.size else None
         grid, arrays = grid_of(phase), allocated(phase.body)
@@ -63,10 +63,10 @@ class Simulation:
         count, most = math.prod(grid.blocks), max(min(_BATCH_THREADS // grid.threads, _BATCH_ELEMENTS // (held + 1)), 1)
         with np.errstate(all="ignore"):
             for first in range(0, count, most):
-                _Batch(self, phase, range(first, min(first + most, count))).start()
+                _RunningBlocks(self, phase, range(first, min(first + most, count))).start()
 
 
-class _Batch(Interpreter):
+class _RunningBlocks(Interpreter):
     """Some of a grid's blocks, interpreted together. `active` lists the threads that run the current statement."""
 
     def __init__(self, simulation: Simulation, phase: Section, blocks: range) -> None:
@@ -79,7 +79,7 @@ class _Batch(Interpreter):
             copies = len(blocks) if array.memory is Memory.SHARED else len(self.everyone)
             values = np.zeros(capacity(array.shape) * copies, array.dtype.numpy)
             elements = self.memory[array] = Elements(array, values, copies)
-            elements.history = History(len(elements.values)) if array.memory is Memory.SHARED else None
+            elements.history = AccessHistory(len(elements.values)) if array.memory is Memory.SHARED else None
 
     def start(self) -> None:
         loops, body = launched(self.phase)

@@ -27,7 +27,7 @@ def _printable(text: str) -> str:
     return text if text.isprintable() else repr(text)[1:-1]
 
 
-class Listing:
+class NodeListing:
     def __init__(self, name: str, nodes: Sequence[NodeProto]) -> None:
         self.text = "".join(f"{_line(node)}\n" for node in nodes)
         # The folder keeps two models of one name apart. The suffix tells a report that the lines are nodes.

@@ -20,7 +20,7 @@ from nbgrad.formats.onnx.element_types import DTYPES, ELEMENT_TYPES, describe_ty
 from nbgrad.formats.onnx.files import ModelFile, all_nodes
 from nbgrad.formats.onnx.graph import Datum, OnnxGraph, OnnxNode
 from nbgrad.formats.onnx.known import constant
-from nbgrad.formats.onnx.listing import Listing, title
+from nbgrad.formats.onnx.listing import NodeListing, title
 from nbgrad.formats.onnx.operators import NEWEST_OPSET, Operator, find_operator
 from nbgrad.tensor import Tensor
 
@@ -45,7 +45,7 @@ def is_defined_by_others(schema: OpSchema | None) -> bool:
 class Loader:
     """Loads one model's graphs. With no `listing`, their nodes count as the one that runs them."""
 
-    def __init__(self, file: ModelFile, opsets: Mapping[str, int], listing: Listing | None = None) -> None:
+    def __init__(self, file: ModelFile, opsets: Mapping[str, int], listing: NodeListing | None = None) -> None:
         self.file, self.opsets, self.listing = file, opsets, listing
         self.unknown: set[str] = set()  # operators
         self.unsupported: set[str] = set()  # anything else

@@ -14,7 +14,7 @@ from nbgrad.formats.onnx.declarations import Declaration, checked_inputs, declar
 from nbgrad.formats.onnx.element_types import DTYPES
 from nbgrad.formats.onnx.files import ModelFile, ModelSource, all_nodes
 from nbgrad.formats.onnx.graph import Datum, OnnxGraph
-from nbgrad.formats.onnx.listing import Listing
+from nbgrad.formats.onnx.listing import NodeListing
 from nbgrad.formats.onnx.loading import Loader, opsets_in
 from nbgrad.formats.onnx.operators import NEWEST_OPSET, find_operator
 from nbgrad.runtime.settings import Context
@@ -38,7 +38,7 @@ class OnnxRunner:
     def __init__(self, path_or_model: ModelSource, device: str | None = None) -> None:
         file = ModelFile.read(path_or_model)
         proto = file.model.graph
-        listing, weights = Listing(file.name, list(all_nodes(proto.node))), _weights(proto)
+        listing, weights = NodeListing(file.name, list(all_nodes(proto.node))), _weights(proto)
         statistics = {name for node in proto.node if node.op_type == "BatchNormalization" for name in node.input[3:]}
         self.device, self.listing = device_name(device), listing.text
         with Context(DEV=self.device):
