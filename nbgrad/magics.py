@@ -13,8 +13,8 @@ from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
 from nbgrad.cells import presenting
 from nbgrad.cells.cell import Cell
 from nbgrad.cells.flags import flags_help, read_line
+from nbgrad.cells.invocation import Invocation, nothing_to_show
 from nbgrad.cells.session import Session
-from nbgrad.cells.showing import Showing, nothing_to_show
 from nbgrad.cells.warmup import warm_up
 from nbgrad.compile.opts.axes import IllegalOpt
 from nbgrad.devices.device import Unavailable
@@ -24,7 +24,7 @@ from nbgrad.report.views.widgets import foreground
 from nbgrad.runtime import settings
 from nbgrad.tensor.realize import shared
 
-Presentation = Callable[[Showing, Record], None]
+Presentation = Callable[[Invocation, Record], None]
 _SHOW_EXCHANGES = (presenting.schedule, presenting.rewrites, presenting.timings)
 
 _WHAT_A_CELL_MEANS = """\
@@ -37,45 +37,47 @@ def _magic(present: Presentation) -> Any:
     """The line and cell magic that runs its code, and hands the report to `present`."""
     name = present.__name__
 
-    def magic(self: Workbench, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> object:
+    def run(self: Workbench, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> object:
         __tracebackhide__ = True
-        with self.session.running(self.shell, line if cell is None else cell) as endings:
+        with self.session.running(self.shell, line if cell is None else cell) as cleanups:
             flags, expression = read_line(name, line, has_cell=cell is not None)
             if not (source := expression if cell is None else cell).strip():
                 raise UsageError(f"there is no code to run. Try `%{name} (a @ b).relu()`, or `%%{name}` above a cell.")
+            names = self.shell.user_ns if local_ns is None else local_ns
+            magic = Invocation(self.shell, self.session, flags, names, cleanups)
             if flags.lang or flags.edit:
                 from nbgrad.cells.sources import open_source, run_source  # they load every driver's module
 
-                act = run_source if flags.lang else open_source
-                return act(Showing(self.shell, flags, endings), self.session, source, local_ns)
+                return (run_source if flags.lang else open_source)(magic, source)
             try:
-                code = Cell(self.shell, source, None if cell is None else f"%%{name} {line}", local_ns)
+                code = Cell(self.shell, source, None if cell is None else f"%%{name} {line}", names)
             except SyntaxError as problem:
                 raise problem.with_traceback(None) from None  # IPython would list the parser's frames
-            showing = Showing(self.shell, flags, endings)
             code.run(flags.context)
-            with presenting.showing_failure(showing) if present is presenting.rewrites else nullcontext():
+            with presenting.showing_failure(magic) if present is presenting.rewrites else nullcontext():
                 code.realise(flags.context)
             try:
                 with shared.lock:  # so that a search in another cell's widget does not disturb the timing
-                    record = showing.record_of(code, self.session)
+                    record = magic.record_of(code)
                     if record and not record.kernels and present not in _SHOW_EXCHANGES:
-                        presenting.schedule(showing, record)  # devices exchanged parts, and nothing was computed
+                        presenting.schedule(magic, record)  # devices exchanged parts, and nothing was computed
                     elif record:
-                        present(showing, record)
+                        present(magic, record)
                     else:
-                        showing.show(lambda _: nothing_to_show(code))
+                        magic.show(lambda _: nothing_to_show(code))
             except (IllegalOpt, CannotRun) as problem:
                 raise UsageError(str(problem)) from None
             return code.value
 
-    magic.__name__ = name
-    magic.__doc__ = "\n\n".join([inspect.getdoc(present) or "", _WHAT_A_CELL_MEANS.format(name), flags_help(name)])
-    return line_cell_magic(no_var_expand(needs_local_scope(magic)))
+    run.__name__ = name
+    run.__doc__ = "\n\n".join([inspect.getdoc(present) or "", _WHAT_A_CELL_MEANS.format(name), flags_help(name)])
+    return line_cell_magic(no_var_expand(needs_local_scope(run)))
 
 
 @magics_class
 class Workbench(Magics):
+    shell: Any
+
     def __init__(self, shell: Any, session: Session | None) -> None:
         super().__init__(shell)
         self.session = session or Session()
@@ -94,14 +96,14 @@ class Workbench(Magics):
 
         `--static` leaves out the picker.
         """
-        with self.session.running(self.shell, f"%devices {line}") as endings:
+        with self.session.running(self.shell, f"%devices {line}") as cleanups:
             flags, name = read_line("devices", line, has_cell=False)
             try:
                 if name := name.partition("#")[0].strip() or flags.device or "":
                     settings.change(DEV=name)
             except (ValueError, Unavailable) as problem:
                 raise UsageError(str(problem)) from None
-            presenting.devices(Showing(self.shell, flags, endings))
+            presenting.devices(Invocation(self.shell, self.session, flags, self.shell.user_ns, cleanups))
 
 
 def load_ipython_extension(ipython: Any) -> None:

@@ -28,10 +28,10 @@ _LAYOUT = (tokenize.NEWLINE, tokenize.NL, tokenize.COMMENT, tokenize.INDENT, tok
 class Cell:
     """After `run` and `realise`, its `record` is what it launched, and its `value` what IPython should display."""
 
-    def __init__(self, shell: Any, source: str, heading: str | None, local_names: dict[str, Any] | None) -> None:
+    def __init__(self, shell: Any, source: str, heading: str | None, local_names: dict[str, Any]) -> None:
         """`heading` is the magic's own line, if the source stood beneath it."""
         self.globals: dict[str, Any] = shell.user_global_ns
-        self.locals: dict[str, Any] = shell.user_ns if local_names is None else local_names
+        self.locals = local_names
         # IPython drops leading blank lines. They are put back, so that a traceback counts lines as the editor does.
         blank_lines = source[: len(source) - len(source.lstrip())].count("\n")
         python = ("" if heading is None else f"# {heading}\n") + "\n" * blank_lines + shell.transform_cell(source)

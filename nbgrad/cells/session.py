@@ -18,14 +18,14 @@ MOST_CELLS = 64
 
 @dataclass
 class _CellState:
-    """One execution of a cell. Its `endings` are the callbacks that free its reports and close its widgets."""
+    """One execution of a cell. Its `cleanups` are the callbacks that free its reports and close its widgets."""
 
     execution: object
-    endings: list[Callable[[], None]] = field(default_factory=list)
+    cleanups: list[Callable[[], None]] = field(default_factory=list)
 
     def end(self) -> None:
-        for ending in self.endings:
-            ending()
+        for cleanup in self.cleanups:
+            cleanup()
 
 
 class Session:
@@ -47,9 +47,9 @@ class Session:
         state = earlier if earlier is not None and earlier.execution == execution else _CellState(execution)
         self._cells[cell or source] = state
         try:
-            yield state.endings
+            yield state.cleanups
         except BaseException:
-            if earlier is not None and not state.endings:  # nothing took its place, as after a mistyped flag
+            if earlier is not None and not state.cleanups:  # nothing took its place, as after a mistyped flag
                 self._cells[cell or source], earlier = earlier, None
             raise
         finally:  # only now, since this execution may have been showing the last one's report again

@@ -6,21 +6,19 @@ import keyword
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from IPython.core.error import UsageError
 
 from nbgrad.cells.cell import Cell
 from nbgrad.cells.flags import Flags
-from nbgrad.cells.session import Session
-from nbgrad.cells.showing import Showing
+from nbgrad.cells.invocation import Invocation
 from nbgrad.compile.opts.axes import IllegalOpt
 from nbgrad.compile.render.nvrtc import NoNvrtc
 from nbgrad.devices.device import Unavailable
 from nbgrad.devices.raw.launch import DEFAULT_SECONDS, Triple
 from nbgrad.exercises.editing import check_edit, entries_of, language_of
 from nbgrad.exercises.verdict import outcome_line
-from nbgrad.extend.raw import RawKernel, code_of, define, speaks, triple
+from nbgrad.extend.raw import RawKernel, can_run, code_of, define, triple
 from nbgrad.report.kernels import KernelLaunch
 from nbgrad.report.record import Record
 from nbgrad.report.report import Report, record_of
@@ -28,21 +26,21 @@ from nbgrad.report.run import CannotRun
 from nbgrad.report.views import document as doc
 from nbgrad.report.views.document import Text, Tone, code, quiet
 
-Names = dict[str, Any] | None
 
-
-def run_source(showing: Showing, session: Session, source: str, local_names: Names) -> None:
+def run_source(magic: Invocation, source: str) -> None:
     """Define the cell's kernels or, with `--against`, check and time the cell against a generated one."""
-    flags, names = showing.flags, showing.names if local_names is None else local_names
+    flags, names = magic.flags, magic.names
     assert flags.lang
     seconds = None if flags.in_process else flags.timeout or DEFAULT_SECONDS
-    original = None if flags.against is None else _kernel_of(showing, session, flags.against, local_names)
-    device = original.device if original and speaks(original.device, flags.lang) else None if original else flags.device
+    original, device = None, flags.device
+    if flags.against is not None:
+        original = _kernel_of(magic, flags.against)
+        device = original.device if can_run(original.device, flags.lang) else None
     try:
         text = code_of("\n" + source, flags.lang, device)  # the magic's own line is the first
         if original:
-            edited = check_edit(original, text, flags.blocks, flags.threads, seconds, showing.timings)
-            showing.show(lambda _: edited._document())
+            edited = check_edit(original, text, flags.blocks, flags.threads, seconds, magic.timings)
+            magic.show(lambda _: edited._document())
             names[flags.output or f"{original.name}_edited"] = edited
             return
         if len(flags.blocks) > 1 or len(flags.threads) > 1:
@@ -60,7 +58,7 @@ def run_source(showing: Showing, session: Session, source: str, local_names: Nam
         if not name.isidentifier() or keyword.iskeyword(name):
             raise UsageError(f"{name} cannot be a name in Python. Rename the kernel, or give it a name with -o.")
     names.update(defined)
-    showing.show(lambda _: [block for name, kernel in defined.items() for block in _definition(name, kernel)])
+    magic.show(lambda _: [block for name, kernel in defined.items() for block in _definition(name, kernel)])
 
 
 def _definition(name: str, kernel: RawKernel) -> doc.Document:
@@ -69,8 +67,8 @@ def _definition(name: str, kernel: RawKernel) -> doc.Document:
     where = "in this process, unchecked"
     if kernel.seconds is not None:
         where = f"in a process of its own, for up to {kernel.seconds:g} s"
-    tone = Tone.ORANGE if kernel.absence else Tone.GREEN
-    detail = kernel.absence or f"It runs on {kernel.code.device}, {where}."
+    tone = Tone.ORANGE if kernel.why_not_run else Tone.GREEN
+    detail = kernel.why_not_run or f"It runs on {kernel.code.device}, {where}."
     rows: list[list[Text]] = []
     for parameter in parameters:
         kind = (f"{parameter.dtype.name} " if parameter.dtype else "") + ("tensor" if parameter.is_array else "number")
@@ -79,9 +77,9 @@ def _definition(name: str, kernel: RawKernel) -> doc.Document:
     return [outcome_line(call, "compiles", tone, detail), doc.Table(["parameter", "takes", ""], "<<<", rows)]
 
 
-def open_source(showing: Showing, session: Session, expression: str, local_names: Names) -> None:
+def open_source(magic: Invocation, expression: str) -> None:
     """Replace the running cell by one that holds a generated kernel's source."""
-    flags, kernel = showing.flags, _kernel_of(showing, session, expression, local_names)
+    flags, kernel = magic.flags, _kernel_of(magic, expression)
     try:
         language = language_of(kernel)
     except CannotRun as problem:
@@ -91,15 +89,18 @@ def open_source(showing: Showing, session: Session, expression: str, local_names
     if language == "cuda":  # in the other languages, the source says how many
         words += ["--threads", _sizes([entry.threads or (1, 1, 1) for entry in entries])]
     words += ["--against", expression.strip()]
-    showing.shell.set_next_input(f"{' '.join(words)}\n{kernel.source}", replace=True)
+    magic.shell.set_next_input(f"{' '.join(words)}\n{kernel.source}", replace=True)
     advice = " is now in this cell. Change it, and run the cell to check it against the original and time them both."
-    showing.show(lambda _: [doc.Paragraph(["The source of ", code(kernel.name), advice])])
+    magic.show(lambda _: [doc.Paragraph(["The source of ", code(kernel.name), advice])])
 
 
-def _sizes(each: Sequence[Triple]) -> str:
-    return "/".join(
-        ",".join(map(str, sizes[: max(at for at in range(3) if at == 0 or sizes[at] != 1) + 1])) for sizes in each
-    )
+def _sizes(grids: Sequence[Triple]) -> str:
+    """Grids as `--blocks` reads them, without their trailing ones.
+
+    >>> _sizes([(16, 8, 1), (1, 1, 1), (2, 1, 11)])
+    '16,8/1/2,1,11'
+    """
+    return "/".join(f"{x},{y},{z}".removesuffix(",1").removesuffix(",1") for x, y, z in grids)
 
 
 def _choices(flags: Flags) -> list[str]:
@@ -113,11 +114,11 @@ def _choices(flags: Flags) -> list[str]:
     return words + [name for name, is_set in switches.items() if is_set]
 
 
-def _kernel_of(showing: Showing, session: Session, expression: str, local_names: Names) -> KernelLaunch:
+def _kernel_of(magic: Invocation, expression: str) -> KernelLaunch:
     """An expression may give tensors, a report, or one of a report's kernels."""
     __tracebackhide__ = True
-    flags = showing.flags
-    cell = Cell(showing.shell, expression, None, local_names)
+    flags = magic.flags
+    cell = Cell(magic.shell, expression, None, magic.names)
     cell.run(flags.context)
     try:
         if isinstance(cell.value, KernelLaunch | Report):
@@ -128,7 +129,7 @@ def _kernel_of(showing: Showing, session: Session, expression: str, local_names:
             record: Record | None = record_of(cell.value)
         else:
             cell.realise(flags.context)
-            record = Showing(showing.shell, replace(flags, output=None), showing.endings).record_of(cell, session)
+            record = replace(magic, flags=replace(flags, output=None)).record_of(cell)
         if record is None or not record.launches:
             raise UsageError(
                 f"{expression.strip()} runs no kernel. Give the operations themselves, as in (a @ b).relu(), or a "

@@ -160,7 +160,7 @@ def _firings(
                 continue
             # Promotion makes floats of some examples, and those are tested as floats.
             own = [firing for firing in firings if len(dtypes) == 1 or dtype.is_float or not firing[0].dtype.is_float]
-            yield from ((dtype, array, names) for array in own)
+            yield from ((dtype, firing, names) for firing in own)
         if len(refusals) == len(dtypes):
             raise refusals[0]
 

@@ -27,7 +27,7 @@ from nbgrad.devices.raw.guarded import Bytes
 from nbgrad.devices.raw.launch import LANGUAGES, Argument, Code, Entry, KernelFailure, RawLaunch, Triple, Use
 from nbgrad.exercises.mistakes import OutputCheck, compare
 from nbgrad.exercises.verdict import Verdict, outcome_line
-from nbgrad.extend.raw import compile_source, record
+from nbgrad.extend.raw import compile_source, record_launch
 from nbgrad.extend.signatures import signatures_in
 from nbgrad.report.kernels import KernelLaunch
 from nbgrad.report.run import CannotRun
@@ -149,14 +149,14 @@ class EditedKernel(Verdict):
 
     _kernel: KernelLaunch
     _launch: RawLaunch
-    absence: str = ""  # why it was compiled and not run
+    why_not_run: str = ""  # empty unless it was only compiled
     outputs: list[OutputCheck] = field(default_factory=list)
     timing: Timing | None = None
     original_timing: Timing | None = None
 
     @property
     def passed(self) -> bool:
-        return not self.absence and all(output.is_right for output in self.outputs)
+        return not self.why_not_run and all(output.is_right for output in self.outputs)
 
     def __call__(self, *given: Tensor) -> Tensor | list[Tensor]:
         """It takes the inputs, and then what any output starts as, if the kernel only updates it."""
@@ -179,13 +179,13 @@ class EditedKernel(Verdict):
             tensors[array] if array in tensors else Tensor.empty(shapes[array], dtype=array.dtype, device=device)
             for array in formula.outputs
         ]
-        results = record(self._launch, given[: len(formula.inputs)], outputs)
+        results = record_launch(self._launch, given[: len(formula.inputs)], outputs)
         return results[0] if len(results) == 1 else results
 
     def _document(self) -> doc.Document:
         kernel = self._kernel
-        if self.absence:
-            title = outcome_line(kernel.name, "was not run", Tone.ORANGE, self.absence)
+        if self.why_not_run:
+            title = outcome_line(kernel.name, "was not run", Tone.ORANGE, self.why_not_run)
         elif self.passed:
             title = outcome_line(kernel.name, "agrees with the original", Tone.GREEN, self._closeness())
         else:
@@ -221,10 +221,10 @@ def check_edit(
         device = LANGUAGES[code.language]
         raise CannotRun(f"the original is {language}, and this cell is {code.language}. Compile it with -d {device}.")
     target, cores = kernel.call.kernel.target, kernel.run.setup.threads
-    absence = compile_source(code, (), seconds is not None, target)
+    why_not_run = compile_source(code, (), seconds is not None, target)
     original = _original(kernel, code, seconds)
-    verdict = EditedKernel(kernel, edited := _edited(kernel, original, code, blocks, threads), absence)
-    if absence:
+    verdict = EditedKernel(kernel, edited := _edited(kernel, original, code, blocks, threads), why_not_run)
+    if why_not_run:
         return verdict
     contents = _contents(kernel, original)
     times: tuple[list[float], list[float]] = [], []

@@ -26,7 +26,7 @@ from nbgrad.tensor.structure import build, describe
 from nbgrad.tensor.tensor import Tensor, value_in
 
 Firing = tuple[Node, Node]  # before and after
-Sizes = tuple[int, ...]
+Extents = tuple[int, ...]
 
 #: For each dtype: how many expressions are tried, and how many of those that fire are kept.
 _TRIES, _KEPT = 2500, 40
@@ -40,10 +40,10 @@ _CAST_FROM = (FLOAT32, FLOAT64, FLOAT16, INT32, UINT32, INT8, BOOL)
 def random_firings(rule: UserRule, dtype: DType) -> list[Firing]:
     """Random expressions that a rule fires on, each with its replacement, the smallest first. The seed is fixed."""
     ops, numbers = _clues(rule)
-    maker = _Maker(dtype, ops, numbers)
+    generator = _ExpressionGenerator(dtype, ops, numbers)
     firings: dict[Node, Node | None] = {}
     for attempt in range(_TRIES):
-        node = maker.expression(rule.ops[attempt % len(rule.ops)], depth=1 + min(attempt // 250, 1 + attempt % 2))
+        node = generator.expression(rule.ops[attempt % len(rule.ops)], depth=1 + min(attempt // 250, 1 + attempt % 2))
         if node is not None and node not in firings:
             firings[node] = rule(node)
     fired = [(old, new) for old, new in firings.items() if new is not None and new is not old]
@@ -58,7 +58,7 @@ def _complexity(node: Node) -> tuple[int, int, int]:
 
 
 def example_firings(
-    rule: UserRule, example: Callable[..., Tensor], dtype: DType, shape: Sizes
+    rule: UserRule, example: Callable[..., Tensor], dtype: DType, shape: Extents
 ) -> tuple[list[Firing], list[str]]:
     """Where the rule fires as the compiler simplifies a function of tensors, and the names of that one's inputs."""
     if isinstance(example, Tensor) or not callable(example):
@@ -135,7 +135,7 @@ def _takes(op: Op, dtype: DType) -> bool:
     )
 
 
-class _Maker:
+class _ExpressionGenerator:
     """Generates random, well-typed expressions out of given operations and numbers."""
 
     def __init__(self, dtype: DType, ops: Sequence[Op], numbers: Sequence[Number]) -> None:
@@ -149,7 +149,7 @@ class _Maker:
         parts = [] if node is None else walk([node])
         return node if any(part.dtype is self.dtype for part in parts) and all(map(has_valid_dtype, parts)) else None
 
-    def operand(self, dtype: DType, shape: Sizes, depth: int, may_be_constant: bool = False) -> Node:
+    def operand(self, dtype: DType, shape: Extents, depth: int, may_be_constant: bool = False) -> Node:
         chance = self.random.random
         if may_be_constant and chance() < 0.4:
             number = self.random.choice(self.numbers if self.numbers and chance() < 0.5 else _NUMBERS)
@@ -162,7 +162,7 @@ class _Maker:
         self.made.append(node)
         return node
 
-    def operation(self, op: Op, dtype: DType, shape: Sizes, depth: int) -> Node | None:
+    def operation(self, op: Op, dtype: DType, shape: Extents, depth: int) -> Node | None:
         """A node of this dtype and shape, or None if the operation cannot give one."""
         own = self.dtype if op in COMPARISONS else dtype
         if not _takes(op, own) or (op in COMPARISONS and dtype is not BOOL) or op is Op.THREEFRY:
@@ -178,13 +178,13 @@ class _Maker:
             inputs.append(self.operand(own, shape, depth - 1, not inputs[0].is_constant))
         return Node(op, dtype, tuple(inputs), None, shape)
 
-    def on_axes(self, op: Op, dtype: DType, shape: Sizes, depth: int) -> Node | None:
+    def on_axes(self, op: Op, dtype: DType, shape: Extents, depth: int) -> Node | None:
         axis, rank = self.random.randrange(len(shape)), len(shape)
 
         def resized(*sizes: int) -> Node:
             return self.operand(dtype, (*shape[:axis], *sizes, *shape[axis + 1 :]), depth)
 
-        def along(number: int, elsewhere: int) -> Sizes:
+        def along(number: int, elsewhere: int) -> Extents:
             return tuple(number if at == axis else elsewhere for at in range(rank))
 
         reduction, size = Reduction(self.random.choice([SUM, SUM, MAXIMUM, MINIMUM, PRODUCT]), (axis,)), shape[axis]

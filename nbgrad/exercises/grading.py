@@ -37,7 +37,7 @@ _BUDGETS = {
 }
 
 
-class Access(NamedTuple):
+class ArrayUse(NamedTuple):
     """All that one launch read from one array, or wrote to it."""
 
     kernel: str
@@ -63,7 +63,7 @@ class Grade(Verdict):
     reads: int | None = 0
     bytes: int = 0
     waste: float | None = 1.0
-    accesses: list[Access] = field(default_factory=list)
+    accesses: list[ArrayUse] = field(default_factory=list)
 
     @property
     def is_right(self) -> bool:
@@ -96,7 +96,7 @@ class Grade(Verdict):
             for access in device.traffic.get(kernel, ()):
                 array, (size,) = access.array, executable.measure([product(access.array.shape)], launched.scalars)
                 counts = access.elements, size, array.dtype.itemsize, access.waste
-                self.accesses.append(Access(name, array.name, access.verb, access.is_shared, *counts))
+                self.accesses.append(ArrayUse(name, array.name, access.verb, access.is_shared, *counts))
                 self.waste = self.waste and max(self.waste, access.waste)
                 if array.memory is not Memory.SHARED:
                     self.bytes += access.elements * array.dtype.itemsize
@@ -130,7 +130,8 @@ class Grade(Verdict):
             outcome = "within it" if not is_over else f"{used / most:.3g}× the budget" if most else "over"
             share = doc.Bar(used / most if most else float(is_over), tone)
             rows.append([[label], [spelled.format(used)], [budget], [share, " ", doc.Span(outcome, tone)]])
-            advice += [doc.Paragraph([hint])] * is_over
+            if is_over:
+                advice.append(doc.Paragraph([hint]))
         blocks: list[doc.Block] = [doc.Paragraph([]), doc.Table(["", "used", "budget", ""], "<>><", rows), *advice]
         if self.accesses and self.budgets.keys() != {"kernels"}:
             is_open = bool(set(self.overruns) - {"kernels"})
@@ -138,7 +139,7 @@ class Grade(Verdict):
         return blocks
 
 
-def _accesses_table(accesses: Sequence[Access]) -> doc.Table:
+def _accesses_table(accesses: Sequence[ArrayUse]) -> doc.Table:
     heaviest = sorted(accesses, key=lambda access: -access.touched)[:_MOST_ROWS]
     rows: list[list[Text]] = []
     for access in accesses:

@@ -35,13 +35,13 @@ class Backend(Spelling):
     def register(self, name: str) -> None:
         """Make it the device of this name, in place of any back end that had the name before."""
         with shared.lock:
-            device = add_device(name, partial(_Added, self))
+            device = add_device(name, partial(_BackendDevice, self))
             RENDERERS[device.target.dialect] = partial(spell, self)
             forget_graphs()
             shared.devices_added += 1
 
 
-class _Added:
+class _BackendDevice:
     """The device of a user's back end."""
 
     is_timed, has_values, toolchain = False, True, None

@@ -36,21 +36,21 @@ from nbgrad.runtime import settings
 from nbgrad.tensor.primitives import with_fixed_shape
 from nbgrad.tensor.tensor import Tensor
 
-Sizes = int | Sequence[int]
+GridSize = int | Sequence[int]
 _MOST_THREADS = 256
 
 
-def speaks(device: object, language: str) -> bool:
+def can_run(device: object, language: str) -> bool:
     """Whether a device runs source in this language."""
     return str(device).partition(":")[0] == LANGUAGES[language]
 
 
 def code_of(text: str, language: str, device: str | None) -> Code:
     """The source, and the device to run it: the one that is asked for, the default one, or the first of its kind."""
-    if device is not None and not speaks(device := canonical_name(device), language):
+    if device is not None and not can_run(device := canonical_name(device), language):
         raise ValueError(f"{language} runs on {LANGUAGES[language]}, and not on {device}. Its tensors may be anywhere.")
     default = settings.current().device
-    device = device or (default if speaks(default, language) else LANGUAGES[language])
+    device = device or (default if can_run(default, language) else LANGUAGES[language])
     return Code(language, device, "\n".join(text.replace("\ufeff", "").replace("\xa0", " ").splitlines()) + "\n")
 
 
@@ -71,7 +71,7 @@ def compile_source(code: Code, functions: Sequence[str], is_isolated: bool, targ
     return ""
 
 
-def triple(sizes: Sizes, what: str) -> Triple:
+def triple(sizes: GridSize, what: str) -> Triple:
     try:
         given = [operator.index(size) for size in (sizes if isinstance(sizes, Sequence) else [sizes])]
     except TypeError:
@@ -90,9 +90,9 @@ class RawKernel:
     signature: Signature
     outputs: tuple[str, ...]
     seconds: float | None
-    blocks: Sizes | None = None
-    threads: Sizes | None = None
-    absence: str = ""  # why it cannot run here
+    blocks: GridSize | None = None
+    threads: GridSize | None = None
+    why_not_run: str = ""  # empty if it can run here
 
     @property
     def __name__(self) -> str:
@@ -108,8 +108,8 @@ class RawKernel:
     def __call__(
         self,
         *given: Any,
-        blocks: Sizes | None = None,
-        threads: Sizes | None = None,
+        blocks: GridSize | None = None,
+        threads: GridSize | None = None,
         grad_fxn: GradientFunction | None = None,
     ) -> Tensor | list[Tensor]:
         parameters = self.signature.parameters
@@ -138,7 +138,9 @@ class RawKernel:
             arguments = _with_structs_joined(arguments)
         launch = RawLaunch(self.__name__, code, (entry,), tuple(arguments), self.seconds)
         count = len(order) - len(self.outputs)
-        results = record(launch, [tensors[x] for x in order[:count]], [tensors[x] for x in order[count:]], grad_fxn)
+        results = record_launch(
+            launch, [tensors[x] for x in order[:count]], [tensors[x] for x in order[count:]], grad_fxn
+        )
         return results[0] if len(results) == 1 else results
 
     def _tensor(self, parameter: Parameter, given: Any) -> Tensor:
@@ -177,7 +179,7 @@ class RawKernel:
             raise OverflowError(f"{refusal}, which cannot hold {number}.")
         return bytes(dtype.numpy.type(dtype.wrap(number)).tobytes())
 
-    def _entry(self, elements: int, blocks: Sizes | None, threads: Sizes | None) -> Entry:
+    def _entry(self, elements: int, blocks: GridSize | None, threads: GridSize | None) -> Entry:
         """What is not given makes a thread for each element of the first output."""
         name, language = self.__name__, self.code.language
         if language == "llvm":
@@ -224,7 +226,7 @@ def _with_adapter(code: Code, signature: Signature) -> Code:
     return code._replace(text="\n".join([code.text, *lines, ""]))
 
 
-def record(
+def record_launch(
     launch: RawLaunch, inputs: Sequence[Tensor], outputs: Sequence[Tensor], grad_fxn: GradientFunction | None = None
 ) -> list[Tensor]:
     """Record a launch in the graph, lazily like any other operation, and give its outputs."""
@@ -243,19 +245,19 @@ def define(
     code: Code,
     outputs: Sequence[str] | None,
     seconds: float | None,
-    blocks: Sizes | None = None,
-    threads: Sizes | None = None,
+    blocks: GridSize | None = None,
+    threads: GridSize | None = None,
     target: Target | None = None,
 ) -> list[RawKernel]:
     """A function for each kernel in the source. It is compiled now, so that its errors come now."""
-    absence = compile_source(code, (), seconds is not None, target)
+    why_not_run = compile_source(code, (), seconds is not None, target)
     if not (signatures := signatures_in(code.text, code.language)):
         raise no_kernel(code.language)
     arrays = {parameter.name for signature in signatures for parameter in signature.parameters if parameter.is_array}
     if unknown := [name for name in outputs or () if name not in arrays]:
         raise ValueError(f"{unknown[0]} cannot be an output. The arrays are: {', '.join(sorted(arrays))}.")
     return [
-        RawKernel(code, signature, _outputs(signature, outputs), seconds, blocks, threads, absence)
+        RawKernel(code, signature, _outputs(signature, outputs), seconds, blocks, threads, why_not_run)
         for signature in signatures
     ]
 

@@ -109,7 +109,8 @@ def _wgsl(code: str) -> list[Signature]:
     found = []
     for attributes, name in re.findall(r"((?:@\w+\s*(?:\([^()]*\)\s*)?)+)fn\s+(\w+)", code):
         size = re.search(r"@workgroup_size\s*\(([^()]*)\)", attributes)
-        found += [Signature(name, tuple(parameters), _sizes(size[1]) if size else None)] * ("@compute" in attributes)
+        if "@compute" in attributes:
+            found.append(Signature(name, tuple(parameters), _sizes(size[1]) if size else None))
     return found
 
 

@@ -33,7 +33,7 @@ def _events(record: Record) -> Iterator[Event]:
         if run not in seen and run.compile_seconds:
             yield Event("Python", "compile", "compile", start - run.compile_seconds, run.compile_seconds)
         seen.add(run)
-        for span in seconds.laid_out(run, start):
+        for span in seconds.as_spans(run, start):
             yield Event(span.lane, span.kind, span.name, span.start, span.seconds)
 
 

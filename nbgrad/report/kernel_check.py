@@ -58,7 +58,7 @@ class KernelCheck:
     elements: int
     detail: str = ""
     first_wrong: str | None = None  # the opt or the pass after which the interpreter, too, gets the wrong value
-    judge: str = "interpreter"
+    oracle: str = "interpreter"  # what it was compared with
 
     def __str__(self) -> str:
         if not self.passed:
@@ -70,7 +70,7 @@ class KernelCheck:
             f"all {self.elements:,}" if self.compared == self.elements else f"{self.compared:,} of {self.elements:,}"
         )
         closeness = f"within {self.error:.2g} ({self.tolerance:.2g} is allowed)" if self.error else "exactly"
-        return f"agrees with the {self.judge} {closeness}, on {extent} elements"
+        return f"agrees with the {self.oracle} {closeness}, on {extent} elements"
 
 
 class _Sample(NamedTuple):
@@ -79,6 +79,15 @@ class _Sample(NamedTuple):
     output: int
     elements: Array
     expected: Estimate
+
+
+class _WorstElement(NamedTuple):
+    fails: bool
+    error: float
+    tolerance: float
+    output: int
+    element: int  # its flat index in that output
+    expected: Array
 
 
 def check_launch(
@@ -106,7 +115,7 @@ def check_launch(
             checks[number:] = [_unchecked(stray, _elements(later, variables)) for later in calls[number:]]
             break
         if number in wanted:
-            checks[number] = _judge(call, buffers, variables)
+            checks[number] = _check_call(call, buffers, variables)
         for node in (*call.inputs, *call.outputs):
             if last_use[node] == number:
                 buffers.pop(node, None)
@@ -143,7 +152,7 @@ def _rerun(executable: Executable, step: int, buffers: dict[Node, Buffer], scala
     return load(device, script, executable.threads).job(arguments, scalars).run() is None
 
 
-def _judge(call: Call, buffers: dict[Node, Buffer], variables: dict[str, Number]) -> KernelCheck:
+def _check_call(call: Call, buffers: dict[Node, Buffer], variables: dict[str, Number]) -> KernelCheck:
     """Compare the outputs of a call that has just run with the interpreter's or, if hand-written, the simulator's."""
     measure, formula = measuring(variables), call.kernel.formula
 
@@ -156,7 +165,7 @@ def _judge(call: Call, buffers: dict[Node, Buffer], variables: dict[str, Number]
         return _unchecked("it stores no elements.")
     if isinstance(formula, Custom):
         operands = [inputs[node] for node in call.inputs]
-        return replace(_ask_simulator(formula, call.kernel.target, operands, found, shapes), judge="simulator")
+        return replace(_ask_simulator(formula, call.kernel.target, operands, found, shapes), oracle="simulator")
     samples = list(_samples(Sampler(inputs, variables), call, [len(values) for values in found]))
     check = _compare(samples, found, shapes)
     if check.passed or call.kernel.work > _MOST_WORK_TO_RETRACE:
@@ -166,14 +175,13 @@ def _judge(call: Call, buffers: dict[Node, Buffer], variables: dict[str, Number]
 
 def _compare(samples: list[_Sample], found: Sequence[Array], shapes: _Shapes) -> KernelCheck:
     compared, elements = sum(len(sample.elements) for sample in samples), sum(map(len, found))
-    fails, error, tolerance, number, at = _worst(samples, found)
+    fails, error, tolerance, output, element, expected = _worst(samples, found)
     if not fails:
         return KernelCheck(True, error, tolerance, compared, elements)
-    output, chosen, expected = samples[number]
     name, shape = list(shapes.items())[output]
-    index = np.unravel_index(chosen[at], shape)
+    index = np.unravel_index(element, shape)
     place = name + (f"[{', '.join(map(str, index))}]" if index else "")
-    detail = f"{place} is {found[output][chosen[at]]}, and should be {expected.value[at]}"
+    detail = f"{place} is {found[output][element]}, and should be {expected}"
     detail += f" ± {tolerance:.2g}." if tolerance else "."
     return KernelCheck(False, error, tolerance, compared, elements, detail)
 
@@ -225,22 +233,23 @@ def _samples(sampler: Sampler, call: Call, sizes: list[int]) -> Iterator[_Sample
             batch = min(8 * batch, CHUNK, max(budget - spent, 0) * done // spent)
 
 
-def _worst(samples: list[_Sample], found: Sequence[Array]) -> tuple[bool, float, float, int, int]:
-    """Whether the worst element fails, its error and tolerance, its sample's number, and its place in that.
+def _worst(samples: list[_Sample], found: Sequence[Array]) -> _WorstElement:
+    """The sampled element with the largest error: among those that fail, if any do.
 
     Of elements that are equally bad it is the first, so the order of sampling does not show.
     """
     candidates = []
-    for number, (output, elements, expected) in enumerate(samples):
+    for output, elements, expected in samples:
         errors, slack = distance(found[output].reshape(-1)[elements], expected.value), expected.slack
         failing = errors > slack
         # Where anything is allowed, such as after a comparison too close to call, a difference is no error.
         errors = np.where(failing if failing.any() else np.isfinite(slack), errors, 0.0)
         tied = np.flatnonzero(errors == errors.max())
         at = int(tied[elements[tied].argmin()])
-        worst = bool(failing[at]), float(errors[at]), float(slack[at]) if errors[at] else 0.0, number, at
-        candidates.append(((*worst[:2], -output, -int(elements[at])), worst))
-    return max(candidates)[1]
+        error, tolerance = float(errors[at]), float(slack[at]) if errors[at] else 0.0
+        worst = _WorstElement(bool(failing[at]), error, tolerance, output, int(elements[at]), expected.value[at])
+        candidates.append(worst)
+    return max(candidates, key=lambda worst: (worst.fails, worst.error, -worst.output, -worst.element))
 
 
 def _first_wrong(call: Call, inputs: dict[Node, Array], variables: dict[str, Number], samples: list[_Sample]) -> str:
@@ -249,7 +258,7 @@ def _first_wrong(call: Call, inputs: dict[Node, Array], variables: dict[str, Num
     with unlogged():
         for name, program in levels_of(call.kernel):
             try:
-                if _worst(samples, run_level(program, list(inputs.values()), variables, base))[0]:
+                if _worst(samples, run_level(program, list(inputs.values()), variables, base)).fails:
                     return name
             except InvalidProgram:
                 return name

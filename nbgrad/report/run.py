@@ -70,7 +70,7 @@ class Seconds(NamedTuple):
             return sum(self.kernels) + self.copies
         return max(span.start + span.seconds for span in self.spans) - min(span.start for span in self.spans)
 
-    def laid_out(self, run: Run, start: float) -> list[Span]:
+    def as_spans(self, run: Run, start: float) -> list[Span]:
         """The launch's steps on a timeline that begins at `start`.
 
         A launch on one device records only durations, so its steps are placed back to back.
@@ -78,7 +78,7 @@ class Seconds(NamedTuple):
         if self.spans:
             shift = start - min(span.start for span in self.spans)
             return [span._replace(start=span.start + shift) for span in self.spans]
-        steps = [("copy", "copy", self.copies)] * bool(self.copies)
+        steps = [("copy", "copy", self.copies)] if self.copies else []
         steps += [
             ("run", call.kernel.formula.name, took) for call, took in zip(run.schedule.calls, self.kernels, strict=True)
         ]

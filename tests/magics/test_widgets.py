@@ -8,7 +8,7 @@ import ipywidgets
 import pytest
 
 from nbgrad import GlobalCounters
-from nbgrad.cells.showing import Showing
+from nbgrad.cells.invocation import Invocation
 from nbgrad.devices.device import Unavailable
 from nbgrad.report.report import record_of
 
@@ -16,8 +16,8 @@ from nbgrad.report.report import record_of
 @pytest.fixture
 def panel(notebook, monkeypatch):
     """Runs a cell as if in a kernel, and gives its controls."""
-    panels, attach = [], Showing.attach
-    monkeypatch.setattr(Showing, "attach", lambda self, panel: (panels.append(panel), attach(self, panel)))
+    panels, attach = [], Invocation.attach
+    monkeypatch.setattr(Invocation, "attach", lambda self, panel: (panels.append(panel), attach(self, panel)))
     monkeypatch.setattr(notebook.shell, "kernel", None, raising=False)
 
     def run(cell):

@@ -48,8 +48,8 @@ class Comparison:
 
     def _row(self, name: str) -> list[Text]:
         record, first = self._records[name], next(iter(self._records))
-        absence = "not timed" if all(run.has_values for run in record.runs) else "not run"
-        measured: list[Text] = [[quiet(absence)], [], [], []] if self._timings else []
+        status = "not timed" if all(run.has_values for run in record.runs) else "not run"
+        measured: list[Text] = [[quiet(status)], [], [], []] if self._timings else []
         if self._timings and (timing := record.timing()):
             speed, baseline = overall_speed(record, timing), self.seconds[first]
             known = [seconds for seconds in self.seconds.values() if seconds]

@@ -55,7 +55,8 @@ def kernels_view(record: Record, options: ViewOptions, detail: float = 1.0) -> d
         lines = round(_LINES * detail / len(whole)) if row in whole else 0
         is_alone = chosen is not None and row.number == chosen.number
         levels = kernel_levels(row.kernel, options, lines, is_alone)
-        levels[:0] = [doc.Paragraph([shortened(row.kernel.reason, 400)])] * (len(shown) > _REASONS)
+        if len(shown) > _REASONS:
+            levels.insert(0, doc.Paragraph([shortened(row.kernel.reason, 400)]))
         is_open = is_alone or (chosen is None and options.show is not None and len(rows) <= _WHOLE_KERNELS)
         blocks += levels if len(rows) == 1 else [row_details(row, levels, is_open)]
     return blocks
@@ -128,15 +129,17 @@ def check_notices(verdicts: Mapping[int, KernelCheck]) -> list[doc.Paragraph]:
     extent = f"all {elements:,}" if compared == elements else f"{compared:,} of {elements:,}"
     error = max(verdict.error for verdict in checked)
     closeness = f"to within {error:.1e}" if error else "exactly"
-    judges = " and the ".join(sorted({verdict.judge for verdict in checked}))
-    summary: Text = [strong(f"✓ Agrees with the {judges}", Tone.GREEN), f" on {extent} elements, {closeness}."]
+    oracles = " and the ".join(sorted({verdict.oracle for verdict in checked}))
+    summary: Text = [strong(f"✓ Agrees with the {oracles}", Tone.GREEN), f" on {extent} elements, {closeness}."]
     return [doc.Paragraph(summary, Tone.GREEN), *unchecked[:8]]
 
 
 def opt_chips(kernel: KernelLaunch) -> Text:
     opts = kernel.call.kernel.opts
     chips = [[chip(str(opt), _OPT_TONES.get(opt.action, Tone.GREY))] for opt in opts[:60]]
-    return joined(chips + [[quiet("…")]] * (len(opts) > 60)) or [quiet("none: the loops are as the formula has them")]
+    if len(opts) > 60:
+        chips.append([quiet("…")])
+    return joined(chips) or [quiet("none: the loops are as the formula has them")]
 
 
 def line_facts(lines: Sequence[SourceLine], scope: UserScope) -> list[tuple[str, Text]]:
@@ -147,7 +150,8 @@ def kernel_facts(kernel: KernelLaunch) -> doc.Facts:
     """Which of the user's lines and tensors a kernel stands for, and its opts."""
     formula, names, scope = kernel.call.kernel.formula, kernel.tensors, kernel.run.origins.scope
     rows = line_facts(kernel.lines[:4], scope)
-    rows += [("", [quiet(f"and {counted(len(kernel.lines) - 4, 'more line')}")])] * (len(kernel.lines) > 4)
+    if len(kernel.lines) > 4:
+        rows.append(("", [quiet(f"and {counted(len(kernel.lines) - 4, 'more line')}")]))
     for label, arrays in (("reads", formula.inputs), ("writes", formula.outputs)):
         described: list[Text] = [
             [
@@ -157,7 +161,10 @@ def kernel_facts(kernel: KernelLaunch) -> doc.Facts:
             ]
             for array in arrays[:8]
         ]
-        rows += [(label, joined(described + [[quiet("…")]] * (len(arrays) > 8), ",  "))] * bool(arrays)
+        if len(arrays) > 8:
+            described.append([quiet("…")])
+        if arrays:
+            rows.append((label, joined(described, ",  ")))
     opts = [quiet("none: it is written by hand")] if isinstance(formula, Custom) else opt_chips(kernel)
     return doc.Facts([*rows, ("opts", opts)])
 
@@ -200,7 +207,7 @@ def level_of(kernel: KernelLaunch, level: str) -> Level:
 def level_details(kernel: KernelLaunch, level: str, lines: int, is_open: bool) -> list[doc.Block]:
     title, text, language, remark = level_of(kernel, level)
     if not text:
-        return [note(f"There is no {title} to show for {kernel.call.kernel.target.name}.")] * is_open
+        return [note(f"There is no {title} to show for {kernel.call.kernel.target.name}.")] if is_open else []
     size = quiet(f"  {counted(len(text.splitlines()), 'line')}" + f" · {remark}" * bool(remark))
     return [doc.Details([strong(title), size], [listing(text, language, lines // (1 + (level == "loops")))], is_open)]
 

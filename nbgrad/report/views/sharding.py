@@ -106,7 +106,7 @@ def device_by_device(record: Record, most: int) -> list[doc.Block]:
         phases, seconds = phases_of(run), samples[(len(samples) - 1) // 2]
         is_training = len(set(phases)) > 1
         steps: dict[str, int] = {}
-        for span in seconds.laid_out(run, now):
+        for span in seconds.as_spans(run, now):
             title, tone, label = span.kind, Tone.GREY, span.name
             if span.kind == "run":  # another rank may have fused its kernels in another way
                 step = steps[span.lane] = steps.get(span.lane, -1) + 1
@@ -140,4 +140,5 @@ def exchange_times(record: Record, most: int) -> list[doc.Block]:
         if timing.median >= slowest
     ]
     caveat = note("An exchange's time includes the wait for the last device to reach it.")
-    return [doc.Heading("Exchanges"), doc.Table(["", "of", "each sends", "time"], "<~>>", rows), caveat] * bool(rows)
+    table = doc.Table(["", "of", "each sends", "time"], "<~>>", rows)
+    return [doc.Heading("Exchanges"), table, caveat] if rows else []

@@ -64,7 +64,9 @@ def thread_map(traffic: Traffic) -> doc.Listing:
             quiet("   ·") if thread is None else doc.Span(f"{thread:4}", _WARP_TONES[thread // WARP % len(_WARP_TONES)])
             for thread in threads
         ]
-        lines.append(
-            doc.CodeLine([quiet(f"{row * width + columns[0]:>6}:"), *cells, *[quiet(" …")] * (len(columns) > _COLUMNS)])
-        )
-    return doc.Listing(lines + [doc.CodeLine([quiet("     ⋮")])] * (len(rows) > _ROWS))
+        if len(columns) > _COLUMNS:
+            cells.append(quiet(" …"))
+        lines.append(doc.CodeLine([quiet(f"{row * width + columns[0]:>6}:"), *cells]))
+    if len(rows) > _ROWS:
+        lines.append(doc.CodeLine([quiet("     ⋮")]))
+    return doc.Listing(lines)

@@ -1,6 +1,6 @@
 """The controls beneath a view, made of core ipywidgets.
 
 A `panel` is a set of controls, which owns its widgets and closes them together. `controls` is the panel of `%%kernel`,
-`stepper` that of `%%rewrites` and `tuner` that of `%%tune`. `pickers` has the panel that is one dropdown. They compile
-and time a captured graph again, and never run the cell's Python. `foreground` tells a search when to wait.
+`stepper` that of `%%rewrites` and `tuner` that of `%%tune`. They compile and time a captured graph again, and never
+run the cell's Python. `foreground` tells a search when to wait.
 """

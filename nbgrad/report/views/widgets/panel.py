@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -104,6 +104,15 @@ class Panel:
         self.say([note(f"{doing}…")])
         yield
         self.say([])
+
+
+class Picker(Panel):
+    """A panel that is one dropdown. `pick` is called with each new choice."""
+
+    def __init__(self, label: str, options: Iterable[str], value: str, pick: Callable[[str], None]) -> None:
+        super().__init__()
+        self.picked = self.choice(label, list(options), lambda: pick(self.picked.value), value=value)
+        self.frame.children = [self.row(self.picked), self.status]
 
 
 def fill(pane: Widget, view: View) -> None:

@@ -1,11 +1,11 @@
-"""One use of a magic: gets the report that its flags ask for, and displays a view of it."""
+"""An invocation of a magic: gets the report that its flags ask for, and displays a view of it."""
 
 from __future__ import annotations
 
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from IPython.display import DisplayHandle, display
@@ -26,41 +26,48 @@ from nbgrad.report.views.widgets.panel import Panel
 from nbgrad.runtime import settings
 
 
-class Showing:
-    def __init__(self, shell: Any, flags: Flags, endings: list[Callable[[], None]]) -> None:
-        self.shell, self.flags, self.endings = shell, flags, endings
-        self.names: dict[str, Any] = shell.user_ns
+@dataclass
+class Invocation:
+    """One call of a magic: its flags, the namespace that it runs in, and the outputs that it makes."""
+
+    shell: Any
+    session: Session
+    flags: Flags
+    names: dict[str, Any]  # the caller's local variables
+    cleanups: list[Callable[[], None]]  # called when the cell runs again
+
+    def __post_init__(self) -> None:
+        shell, flags = self.shell, self.flags
         self.timings = not flags.no_timings
         # ipyparallel passes an engine's displays on to the notebook, but no widget's messages.
         is_notebook = hasattr(shell, "kernel") and not type(shell.kernel).__module__.startswith("ipyparallel")
         self.has_widgets = is_notebook and self.timings and not flags.static
 
-    def record_of(self, cell: Cell, session: Session) -> Record | None:
+    def record_of(self, cell: Cell) -> Record | None:
         """The record to show for a cell, compiled as the flags ask.
 
         It is what the cell launched or, if it launched nothing, the record of the magic that computed its tensors.
         """
-        flags = self.flags
+        flags, session = self.flags, self.session
         if cell.record.launches:
-            record = self.kept(cell.record)
+            record = self.scoped(cell.record)
             session.remember(cell.computed, record)
         elif earlier := session.recall(cell.tensors):
-            record = self.kept(earlier.under(lambda run: run.setup))
-            session.remember([x for x in cell.tensors if session.recall([x]) is earlier], record)
-            record = self.kept(record.under(self._as_asked))
+            record = self.scoped(earlier.under(lambda run: run.setup))
+            session.remember([tensor for tensor in cell.tensors if session.recall([tensor]) is earlier], record)
+            record = self.scoped(record.under(self._as_asked))
         else:
             return None
         if target := flags.target:
-            record = self.kept(record.under(lambda run: run.setup._replace(target=target)))
+            record = self.scoped(record.under(lambda run: run.setup._replace(target=target)))
         if flags.opt is not None:
-            record = self.kept(record.with_opts(record.row(flags.kernel), flags.opt))
+            record = self.scoped(record.with_opts(record.row(flags.kernel), flags.opt))
         elif flags.kernel is not None:
             record.row(flags.kernel)
-        self.names = cell.locals
-        self.keep(Report(record))
+        self.assign_output(Report(record))
         return record
 
-    def keep(self, report: object) -> None:
+    def assign_output(self, report: object) -> None:
         """Assign a report to the variable that `-o` names."""
         if self.flags.output:
             self.names[self.flags.output] = report
@@ -71,12 +78,13 @@ class Showing:
         device = open_device(self.flags.device) if self.flags.device else run.setup.device
         return Setup(device, self.flags.target or device.target, chosen.options, chosen.threads)
 
-    def kept(self, record: Record) -> Record:
-        """Have a record release its inputs when the cell runs again."""
-        self.endings.append(record.release)
+    def scoped(self, record: Record) -> Record:
+        """Tie a record to this execution of the cell: it releases its inputs when the cell runs again."""
+        self.cleanups.append(record.release)
         return record
 
     def time(self, record: Record) -> None:
+        """Repeat a record's launches as often as the flags ask. `-n 0` still times code that has never run."""
         if self.timings:
             record.repeat(1 if self.flags.repeat == 0 and record.timing() is None else self.flags.repeat)
 
@@ -105,7 +113,7 @@ class Showing:
 
     def attach(self, panel: Panel) -> None:
         """Display controls, as an output of their own, so that the view outlasts their kernel."""
-        self.endings.append(panel.close)
+        self.cleanups.append(panel.close)
         display(panel.frame)  # type: ignore[no-untyped-call]
 
 
