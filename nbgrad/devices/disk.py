@@ -116,7 +116,7 @@ class FileBuffer:
 
 
 class DiskDevice(CpuDevice):
-    name = "DISK"
+    """Only reading a file puts a tensor here. It has the CPU's name, so what is made for it, or computed, is there."""
 
     def describe(self) -> str:
         return "tensors in files, which are read when they are needed"

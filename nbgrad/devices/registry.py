@@ -91,10 +91,7 @@ def usable_group(names: Sequence[str]) -> str:
         return open_device(names).name
     if not isinstance(names, tuple | list) or not names or not all(isinstance(name, str) for name in names):
         raise TypeError(f'devices are given as a tuple of names, such as ("CPU:0", "CPU:1"), not {names!r}')
-    group = worlds.get(tuple(names)) or DeviceNames(map(usable_name, names))
-    if group.link is None and (stray := [name for name in group if name.partition(":")[0] not in KINDS]):
-        raise ValueError(f"cannot shard over {stray[0]}, which computes nothing")
-    return open_device(group).name
+    return open_device(worlds.get(tuple(names)) or DeviceNames(map(usable_name, names))).name
 
 
 def default_name() -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nbgrad.compile.interpret.elementwise import Array, convert, evaluate
+from nbgrad.compile.interpret.elementwise import NumpyArray, convert, evaluate
 from nbgrad.compile.interpret.errors import distance
 from nbgrad.compile.interpret.graph import run_graph
 from nbgrad.compile.ir.dtype import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, UINT8, DType
@@ -199,7 +199,9 @@ class _Trial:
                         found[fault] = self._described(self._shrunk(example, fault, sort, special), fault, dtype)
         return found
 
-    def _failures(self, values: list[Array], sort: str, special: bool) -> Iterator[tuple[FaultKind, list[Array]]]:
+    def _failures(
+        self, values: list[NumpyArray], sort: str, special: bool
+    ) -> Iterator[tuple[FaultKind, list[NumpyArray]]]:
         for fault, where in self._faults(values, sort, special).items():
             if where.any() and self.is_elementwise:
                 oddness = sum((_oddness(array) for array in values), np.zeros(_POINTS))
@@ -208,7 +210,7 @@ class _Trial:
             elif where.any():
                 yield fault, values
 
-    def _sides(self, values: list[Array], is_widened: bool = False) -> list[Array]:
+    def _sides(self, values: list[NumpyArray], is_widened: bool = False) -> list[NumpyArray]:
         sides, inputs = self.firing, self.inputs
         if is_widened:
             wide = _in_float64(sides)
@@ -223,7 +225,7 @@ class _Trial:
         except IndexError:  # these values are no indices
             return [np.zeros(0, sides[0].dtype.numpy)] * 2
 
-    def _faults(self, values: list[Array], sort: str, special: bool) -> dict[FaultKind, Array]:
+    def _faults(self, values: list[NumpyArray], sort: str, special: bool) -> dict[FaultKind, NumpyArray]:
         """For each way of being wrong, the elements of the result that are."""
         dtype, (old, new) = self.firing[0].dtype, self._sides(values)
         gap = distance(old, new)
@@ -258,7 +260,7 @@ class _Trial:
             faults[fault], wrong = wrong & explains, wrong & ~explains
         return faults
 
-    def _shrunk(self, values: list[Array], fault: FaultKind, sort: str, special: bool) -> list[Array]:
+    def _shrunk(self, values: list[NumpyArray], fault: FaultKind, sort: str, special: bool) -> list[NumpyArray]:
         """Shrink a counterexample: replace each element by 0 or 1 wherever it still fails in the same way."""
         if self.is_elementwise or sum(array.size for array in values) > _MOST_SHRUNK:
             return values
@@ -270,8 +272,8 @@ class _Trial:
                         break
         return values
 
-    def _described(self, values: list[Array], fault: FaultKind, dtype: DType) -> Counterexample:
-        def plain(array: Array) -> Any:
+    def _described(self, values: list[NumpyArray], fault: FaultKind, dtype: DType) -> Counterexample:
+        def plain(array: NumpyArray) -> Any:
             array = array.astype(np.float64) if array.dtype.kind not in "biu" else array
             return array.flat[0].item() if self.is_elementwise else array.tolist()
 
@@ -291,7 +293,7 @@ def _in_float64(roots: Firing) -> dict[Node, Node]:
     return wide
 
 
-def _draw(sort: str, dtype: DType, count: int, random: np.random.Generator) -> Array:
+def _draw(sort: str, dtype: DType, count: int, random: np.random.Generator) -> NumpyArray:
     if dtype is BOOL:
         return random.random(count) < 0.5
     if sort == "plain":
@@ -309,7 +311,7 @@ def _draw(sort: str, dtype: DType, count: int, random: np.random.Generator) -> A
     return convert(random.choice([math.nan, *sizes, *(-size for size in sizes)], count), dtype)
 
 
-def _oddness(values: Array) -> Array:
+def _oddness(values: NumpyArray) -> NumpyArray:
     """A score that is lowest for the numbers that a person would try first, such as 1 and 2."""
     wide = values.astype(np.float64)
     size = np.abs(np.log2(np.where(np.isfinite(wide) & (wide != 0), np.abs(wide), 1.5)))

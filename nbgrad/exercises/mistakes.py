@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbgrad.compile.interpret.elementwise import Array
+from nbgrad.compile.interpret.elementwise import NumpyArray
 from nbgrad.compile.interpret.errors import distance
 from nbgrad.compile.interpret.tolerance import allowance, usual_tolerance
 from nbgrad.compile.ir.dtype import DType
@@ -22,11 +22,11 @@ class OutputCheck:
     """One output beside its expected values. `wrong` is a mask of the elements that differ."""
 
     name: str
-    found: Array
-    expected: Array
+    found: NumpyArray
+    expected: NumpyArray
     tolerance: float
     problem: str  # with its shape or dtype, if there is one
-    wrong: Array
+    wrong: NumpyArray
 
     @property
     def is_right(self) -> bool:
@@ -56,7 +56,7 @@ class OutputCheck:
         found, expected, wrong = self.found.astype(np.float64), self.expected.astype(np.float64), self.wrong
         bad, right = found[wrong], expected[wrong]
 
-        def same(a: Array, b: Array) -> bool:
+        def same(a: NumpyArray, b: NumpyArray) -> bool:
             return not _differs(a, b, self.tolerance).any()
 
         if np.isnan(bad).all():
@@ -115,7 +115,12 @@ class OutputCheck:
 
 
 def compare(
-    name: str, found: Array, expected: Array, dtype: DType, expected_dtype: DType | None, tolerance: float | None
+    name: str,
+    found: NumpyArray,
+    expected: NumpyArray,
+    dtype: DType,
+    expected_dtype: DType | None,
+    tolerance: float | None,
 ) -> OutputCheck:
     """`dtype` is that of what was found. The expected one, if it is given, must be the same."""
     if tolerance is None:
@@ -129,7 +134,7 @@ def compare(
     return OutputCheck(name, found, expected, tolerance, problem, wrong)
 
 
-def _differs(found: Array, expected: Array, tolerance: float) -> Array:
+def _differs(found: NumpyArray, expected: NumpyArray, tolerance: float) -> NumpyArray:
     if not tolerance:
         return np.asarray((found != expected) & ((found == found) | (expected == expected)))
     return np.asarray(distance(found.astype(np.float64), expected) > allowance(expected, tolerance))
@@ -143,7 +148,7 @@ def _digits(found: float, expected: float) -> tuple[str, str]:
     return f"{found:.{digits}g}", f"{expected:.{digits}g}"
 
 
-def _places(wrong: Array) -> Iterator[str]:
+def _places(wrong: NumpyArray) -> Iterator[str]:
     """A sentence on where the wrong elements lie, if they form a pattern."""
     if wrong.sum() < 2 and wrong.ndim != 1:
         return

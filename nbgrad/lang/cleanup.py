@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from nbgrad.compile.custom.statements import TASKS, arrays_in, arrays_read, arrays_written, has_barrier, is_loop
+from nbgrad.compile.custom.statements import TASKS, arrays_in, has_barrier, is_loop
 from nbgrad.compile.ir.custom import KernelMistake
 from nbgrad.compile.ir.kernel import STATUS, Array, Memory, Mode
-from nbgrad.compile.ir.loops import Allocate, Body, For, If, Statement, Store, with_inner
+from nbgrad.compile.ir.loops import Allocate, Body, For, If, Statement, Store, arrays_read, arrays_written, with_inner
 from nbgrad.compile.ir.node import FALSE, TRUE, Axis
 from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter
 from nbgrad.lang.source_text import SourceLine

@@ -11,9 +11,9 @@ from typing import Any
 from nbgrad.compile.custom.compiled import sure_length, total_cost
 from nbgrad.compile.custom.coverage import is_overwritten
 from nbgrad.compile.custom.phases import cut_into_phases
-from nbgrad.compile.custom.statements import with_arrays
 from nbgrad.compile.ir.custom import Custom, KernelMistake
 from nbgrad.compile.ir.kernel import Array, Memory, Mode
+from nbgrad.compile.ir.loops import with_arrays
 from nbgrad.lang.buffers import ArrayRef
 from nbgrad.lang.cleanup import inline_reads, nest_loops
 from nbgrad.lang.recorder import MOST_STATEMENTS, Recorder, recording

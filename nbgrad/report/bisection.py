@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from nbgrad.compile.interpret.elementwise import Array
+from nbgrad.compile.interpret.elementwise import NumpyArray
 from nbgrad.compile.interpret.kernel import run_kernel
 from nbgrad.compile.interpret.loops import run_procedure
 from nbgrad.compile.ir.dtype import Number
@@ -30,8 +30,11 @@ def levels_of(compiled: CompiledKernel) -> Iterator[tuple[str, Kernel | Procedur
 
 
 def run_level(
-    program: Kernel | Procedure, inputs: Sequence[Array], variables: Mapping[str, Number], base: Array | None = None
-) -> list[Array]:
+    program: Kernel | Procedure,
+    inputs: Sequence[NumpyArray],
+    variables: Mapping[str, Number],
+    base: NumpyArray | None = None,
+) -> list[NumpyArray]:
     """Check a program at either level, and give its outputs. Raises InvalidProgram if it is not valid."""
     if isinstance(program, Kernel):
         check_kernel(program)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbgrad.compile.interpret.elementwise import Array
+from nbgrad.compile.interpret.elementwise import NumpyArray
 from nbgrad.compile.interpret.errors import Estimate, distance
 from nbgrad.compile.interpret.graph import measuring, name_values
 from nbgrad.compile.interpret.sampling import CHUNK, Sampler
@@ -77,7 +77,7 @@ class _Sample(NamedTuple):
     """Some elements of one output, by flat index, with the values that they should have and their error bounds."""
 
     output: int
-    elements: Array
+    elements: NumpyArray
     expected: Estimate
 
 
@@ -87,7 +87,7 @@ class _WorstElement(NamedTuple):
     tolerance: float
     output: int
     element: int  # its flat index in that output
-    expected: Array
+    expected: NumpyArray
 
 
 def check_launch(
@@ -156,7 +156,7 @@ def _check_call(call: Call, buffers: dict[Node, Buffer], variables: dict[str, Nu
     """Compare the outputs of a call that has just run with the interpreter's or, if hand-written, the simulator's."""
     measure, formula = measuring(variables), call.kernel.formula
 
-    def read(node: Node) -> Array:
+    def read(node: Node) -> NumpyArray:
         return buffers[node].read(node.dtype.numpy, (math.prod(measure(node.shape)),))
 
     inputs, found = {node: read(node) for node in call.inputs}, [read(node) for node in call.outputs]
@@ -173,7 +173,7 @@ def _check_call(call: Call, buffers: dict[Node, Buffer], variables: dict[str, Nu
     return replace(check, first_wrong=_first_wrong(call, inputs, variables, samples))
 
 
-def _compare(samples: list[_Sample], found: Sequence[Array], shapes: _Shapes) -> KernelCheck:
+def _compare(samples: list[_Sample], found: Sequence[NumpyArray], shapes: _Shapes) -> KernelCheck:
     compared, elements = sum(len(sample.elements) for sample in samples), sum(map(len, found))
     fails, error, tolerance, output, element, expected = _worst(samples, found)
     if not fails:
@@ -187,7 +187,7 @@ def _compare(samples: list[_Sample], found: Sequence[Array], shapes: _Shapes) ->
 
 
 def _ask_simulator(
-    custom: Custom, target: Target, operands: Sequence[Array], found: Sequence[Array], shapes: _Shapes
+    custom: Custom, target: Target, operands: Sequence[NumpyArray], found: Sequence[NumpyArray], shapes: _Shapes
 ) -> KernelCheck:
     from nbgrad.devices.simulator.threads import KernelError
     from nbgrad.report.simulated_check import is_quick_to_simulate, simulate  # few checks need these
@@ -233,7 +233,7 @@ def _samples(sampler: Sampler, call: Call, sizes: list[int]) -> Iterator[_Sample
             batch = min(8 * batch, CHUNK, max(budget - spent, 0) * done // spent)
 
 
-def _worst(samples: list[_Sample], found: Sequence[Array]) -> _WorstElement:
+def _worst(samples: list[_Sample], found: Sequence[NumpyArray]) -> _WorstElement:
     """The sampled element with the largest error: among those that fail, if any do.
 
     Of elements that are equally bad it is the first, so the order of sampling does not show.
@@ -252,7 +252,9 @@ def _worst(samples: list[_Sample], found: Sequence[Array]) -> _WorstElement:
     return max(candidates, key=lambda worst: (worst.fails, worst.error, -worst.output, -worst.element))
 
 
-def _first_wrong(call: Call, inputs: dict[Node, Array], variables: dict[str, Number], samples: list[_Sample]) -> str:
+def _first_wrong(
+    call: Call, inputs: dict[Node, NumpyArray], variables: dict[str, Number], samples: list[_Sample]
+) -> str:
     """The first opt or pass after which interpreting the kernel gives a wrong value, or else `source`."""
     base = None if call.base is None else inputs[call.base]
     with unlogged():

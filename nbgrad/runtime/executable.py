@@ -80,6 +80,12 @@ class Executable:
         flops = sum(kernel.flops * count for kernel, count in launches.items())
         return launches.total(), flops, sum(kernel.bytes * count for kernel, count in launches.items())
 
+    @cached_property
+    def fixed_totals(self) -> Sequence[int] | None:
+        """The `totals`, if they are the same for every launch."""
+        fixed = tuple([total for total in self.totals if isinstance(total, int)])
+        return fixed if len(fixed) == len(self.totals) and not self.group else None
+
     def count(self, scalars: Sequence[Number]) -> Sequence[int]:
         """The `totals` of a launch with these scalars."""
         return self.measure(self.totals, scalars)
@@ -171,9 +177,13 @@ class Plan:
         """Allocate the results, and change nothing yet."""
         if (self._tuned or self._pins_seen != pins.changes) and (tuned := self._retuned(scalars)):
             return tuned.prepare(inputs, scalars)
-        buffers = [*inputs, *map(self._allocate, self._sizes), *self._no_arena]
+        buffers, results = [*inputs], []
+        for nbytes in self._sizes:
+            buffers.append(self._allocate(nbytes))
+        buffers += self._no_arena
+        for number in self.result_buffers:
+            results.append(buffers[number])
         job = self.routine.job(buffers, [*scalars, *self._literals] if self._literals else scalars)
-        results = list(map(buffers.__getitem__, self.result_buffers))
         return tuple.__new__(Launch, (self, inputs, scalars, results, job))  # its constructor is slower
 
     def _retuned(self, scalars: Sequence[Number]) -> Plan | None:

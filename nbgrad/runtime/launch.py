@@ -20,14 +20,12 @@ def run(launch: Launch, bind: Callable[[list[Buffer]], object], origins: Origins
     time, so that no tensor is left pointing at memory that has been overwritten.
     """
     plan, inputs, scalars, results, job = launch
-    executable, observers = plan.executable, current_observers()
+    executable = plan.executable
     try:
-        outcome = job.run_timed() if observers or debug >= 2 else job.run()
-        if type(outcome) is Fault:
+        outcome = job.run_timed() if current_observers() or debug >= 2 else job.run()
+        if outcome and isinstance(outcome, Fault):
             raise _error_for(outcome, launch, origins)
-        kernels, flops, nbytes = executable.totals
-        if type(flops) is not int or type(nbytes) is not int or executable.group:
-            kernels, flops, nbytes = executable.count(scalars)
+        kernels, flops, nbytes = executable.fixed_totals or executable.count(scalars)
         GlobalCounters.kernel_count += kernels
         GlobalCounters.global_ops += flops
         GlobalCounters.global_mem += nbytes
@@ -35,7 +33,7 @@ def run(launch: Launch, bind: Callable[[list[Buffer]], object], origins: Origins
             launched = Launched(plan, inputs, scalars, origins, outcome, not executable.has_run)
             if debug >= 2:
                 _print(launched, debug)
-            for observer in observers:
+            for observer in current_observers():
                 observer(launched)
         executable.has_run = True
         bind(results)

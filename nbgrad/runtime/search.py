@@ -49,7 +49,7 @@ def _attempts(
     seen_opts, seen_sources, beam, others = {start.opts}, {start.source}, [start], other_recipes(formula, target)
     while True:
         best = min(times.values())
-        for opts in chain(others, *(neighbours(one.opts, one.optimised, target) for one in beam)):
+        for opts in chain(others, *(neighbours(kept.opts, kept.optimised, target) for kept in beam)):
             if time.perf_counter() > deadline:
                 return
             if opts in seen_opts:

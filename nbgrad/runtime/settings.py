@@ -91,7 +91,7 @@ _defaults: Settings | None = None
 
 def current() -> Settings:
     """The settings in force, with the user's rules, which come and go by blocks of their own."""
-    chosen = _chosen()
+    chosen = _overrides.settings or _defaults or _chosen()
     if rulebook.session or rulebook.blocks.entries:
         return _with_rules(chosen, tuple([entry.version() for entry in rulebook.in_force()]))
     return chosen

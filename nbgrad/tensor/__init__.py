@@ -1,10 +1,9 @@
 """Tensors: what the user writes, and how it becomes a graph for the compiler.
 
 A `tensor` is a mutable handle on an immutable, lazy `value`. `primitives` records values, and a `history` beside them
-where gradients are wanted. `views` turns a write into a new value. `realize` computes values: `structure` describes
-their graph, which finds or makes a `compiled` program, and `moves` cuts one that spans devices. `gradient` applies the
-`derivatives`. `jit` and `vmap` transform whole functions. `symbolic` makes a size a kernel argument, and `growth`
-notices a loop that should.
+where gradients are wanted; a `composite` records many of them as one. `views` turns a write into a new value. `realize`
+computes values: `structure` describes their graph, `compiled` finds its executable, and `moves` cuts a graph that spans
+devices. `autograd` differentiates, and `symbolic` makes a size a kernel's argument.
 
 Tensor's methods are in `ops`, one module a family, each written like this:
 

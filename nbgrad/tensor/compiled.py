@@ -1,4 +1,7 @@
-"""Finds the executable for a graph of values, by the graph's structure."""
+"""Finds the executable for a graph of values, in a cache that is keyed by the graph's structure.
+
+A loop whose shapes grow misses that cache on every step, and gets a warning.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ class Binding(NamedTuple):
 
     plan: Plan
     borrowed: list[int]  # the positions of the inputs that must survive the run
-    watched: list[int]  # see `lineage.Run`
+    watched: list[int]  # see `lineage.Realisation`
 
 
 class KnownGraph:

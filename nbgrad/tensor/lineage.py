@@ -20,8 +20,7 @@ class Realisation(NamedTuple):
     time: int
     rows: Sequence[Row]
     watched: Sequence[int]
-    serials: list[int]
-    computed: list[int]  # when each of them had been realised, or 0
+    stamps: list[int]  # two for each of them: its serial, and when it had been realised, or 0
 
 
 #: A run, and a position in it.
@@ -32,13 +31,13 @@ def note_realisation(
     time: int, rows: Sequence[Row], watched: Sequence[int], values: Sequence[Value], first: Realisation | None = None
 ) -> Realisation:
     """Record that a run reads what the run `first` did and then `values`, which stand at the `watched` positions."""
-    serials, computed = ([], []) if first is None else (first.serials.copy(), first.computed.copy())
+    stamps = [] if first is None else first.stamps.copy()
     for value in values:
-        serials.append(value.serial)
-        computed.append(value.cut[0].time if value.cut else 0)
+        stamps.append(value.serial)
+        stamps.append(value.cut[0].time if value.cut else 0)
         if not value.consumed:
             value.consumed = time
-    return tuple.__new__(Realisation, (time, rows, watched, serials, computed))  # its constructor is slower
+    return tuple.__new__(Realisation, (time, rows, watched, stamps))  # its constructor is slower
 
 
 def may_depend(value: Value, target: Value) -> bool:
@@ -54,6 +53,6 @@ def may_depend(value: Value, target: Value) -> bool:
     ancestors = set(in_order([position], operands))
     return any(
         serial == target.serial or (serial > target.serial and computed >= target.consumed)
-        for watched, serial, computed in zip(run.watched, run.serials, run.computed, strict=True)
+        for watched, serial, computed in zip(run.watched, run.stamps[::2], run.stamps[1::2], strict=True)
         if watched in ancestors
     )

@@ -67,8 +67,8 @@ def split_of_value(value: Value) -> Split | None:
     """How a sharded value is split, or would be if it were computed now."""
     if known := settled(value):
         return known.split
-    order = in_order([value], lambda one: () if one.op is Mark.MOVE else one.inputs)
-    description = describe([value], [one for one in order if one.op is Mark.MOVE or one.op is Mark.ABSENT])
+    order = in_order([value], lambda lazy: () if lazy.op is Mark.MOVE else lazy.inputs)
+    description = describe([value], [lazy for lazy in order if lazy.op in (Mark.MOVE, Mark.ABSENT)])
     rows, variables = unbind(description.rows)
     graph, _ = build(rows, description.outputs, variables.values(), description.numbers, ())
     sharding = Sharding(len(value.device), input_splits(description.values, rows))

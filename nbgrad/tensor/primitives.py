@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from sys import _getframe
 from typing import Any
 from weakref import ref
 
@@ -21,10 +22,11 @@ from nbgrad.tensor.mode import mode
 from nbgrad.tensor.placement import Destination, settled
 from nbgrad.tensor.symbolic import Bound, from_size, holds, same, to_shape, to_size
 from nbgrad.tensor.tensor import Tensor, ViewOp, handle, value_in
-from nbgrad.tensor.value import Mark, Value
+from nbgrad.tensor.value import NO_ORIGIN, Mark, Value, origin_of
 
 Sizes = Iterable[Size]
-_MOVE = Mark.MOVE
+# In Python 3.11, finding an enum's member takes as long as calling a function.
+_MOVE, _DETACH, _CUSTOM, _BITCAST, _CONSTANT = Mark.MOVE, Mark.DETACH, Mark.CUSTOM, Op.BITCAST, Op.CONSTANT
 
 #: `rule(gradient, result, *operands)` gives each operand's gradient, or None where it has none.
 GradientRule = Callable[..., Sequence[Tensor | None]]
@@ -34,26 +36,31 @@ def record(op: Op | Mark, dtype: DType, shape: Shape, operands: Sequence[Tensor]
     """Record one operation, unchecked, with its history if an operand has one."""
     if mode.trace is not None:
         mode.trace.read(operands)
-    inputs = tuple([operand._value or operand._refresh() for operand in operands])
-    device = inputs[0].device
-    for other in inputs:
-        if other.device != device:
-            if "DISK" in (device, other.device):  # a tensor in a file goes to whatever it meets
-                home = other.device if device == "DISK" else device
-                return record(op, dtype, shape, [move(x, home) if x.device == "DISK" else x for x in operands], arg)
-            raise RuntimeError(
-                f"cannot combine a tensor on {device} with one on {other.device}: "
-                f"move one of them with {_way_to(device)} or {_way_to(other.device)}"
-            )
-    value = Value(op, dtype, shape, inputs, arg, arg.device if op is _MOVE else device)
-    tracked = saves = False
+    inputs, tracked = [], False
     for operand in operands:
+        value = operand._value or operand._refresh()
+        inputs.append(value)
+        if value.device != inputs[0].device:
+            return record(op, dtype, shape, _on_one_device(operands, inputs[0].device, value.device), arg)
         if operand._history is not None:
-            tracked, saves = True, saves or operand._history.saves
-    if tracked and dtype.kind == "float" and op is not Mark.DETACH and op is not Op.BITCAST and mode.tracking:
-        sources = tuple([x._history or History.given(own) for x, own in zip(operands, inputs, strict=True)])
-        return handle(value, History(op, value, sources, arg, saves and mode.saving))
+            tracked = True
+    device = arg.device if op is _MOVE else value.device
+    value = Value(op, dtype, shape, tuple(inputs), arg, device, mode.origin or origin_of(_getframe(1)))
+    if tracked and dtype.kind == "float" and op is not _DETACH and op is not _BITCAST and mode.tracking:
+        sources = tuple([x._history or History.given(value_in(x)) for x in operands])
+        saves = mode.saving and any(x._history.saves for x in operands if x._history is not None)
+        return handle(value, History(op, value, sources, arg, saves))
     return handle(value)
+
+
+def _on_one_device(operands: Sequence[Tensor], device: str, other: str) -> list[Tensor]:
+    """A tensor in a file goes to whatever it meets. No other is moved without being asked."""
+    if "DISK" not in (device, other):
+        raise RuntimeError(
+            f"cannot combine a tensor on {device} with one on {other}: "
+            f"move one of them with {_way_to(device)} or {_way_to(other)}"
+        )
+    return [move(x, other if device == "DISK" else device) if x.device == "DISK" else x for x in operands]
 
 
 def _way_to(device: str) -> str:
@@ -116,6 +123,11 @@ def constant(number: Number | Bound, dtype: DType, shape: Sizes, device: str) ->
     return handle(Value(Op.CONSTANT, dtype, shape, (), number, device))
 
 
+def number_beside(value: Value, number: Number, dtype: DType) -> Tensor:
+    """A number as an operand. No user holds this constant, so it stays one, and needs no shape and no origin."""
+    return handle(Value(_CONSTANT, dtype, (), (), number, value.device, NO_ORIGIN))
+
+
 def iota(size: Size, dtype: DType, device: str) -> Tensor:
     """0, 1, …, size - 1, in an integer dtype."""
     return handle(Value(Op.IOTA, dtype, valid_shape((size,)), (), None, device))
@@ -175,9 +187,10 @@ def elementwise(op: Op, dtype: DType, *operands: Tensor | Number | Bound) -> Ten
             ready.append(operand if value.shape == shape else _broadcast(operand, shape))
         elif isinstance(operand, Bound):
             ready.append(constant(operand, wanted, shape, first.device))
-        else:  # no user holds this constant, so it stays one and needs no shape
-            number = float(operand) if wanted.kind == "float" else wanted.wrap(operand)
-            ready.append(handle(Value(Op.CONSTANT, wanted, (), (), number, first.device)))
+        else:
+            ready.append(
+                number_beside(first, float(operand) if wanted.kind == "float" else wanted.wrap(operand), wanted)
+            )
     return record(op, BOOL if op in COMPARISONS else dtype, shape, ready)
 
 
@@ -432,5 +445,5 @@ def with_gradient(result: Tensor, operands: Sequence[Tensor], rule: GradientRule
     through its arguments, never through its closure: that is what makes second derivatives and `vmap` work. Compute
     `result` in the ordinary way, with no `detach` or `no_grad`, so that it can be computed again.
     """
-    value = value_in(result)
-    return record(Mark.CUSTOM, value.dtype, value.shape, (result, *operands), rule)
+    value = result._value or result._refresh()
+    return record(_CUSTOM, value.dtype, value.shape, (result, *operands), rule)

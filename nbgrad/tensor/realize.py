@@ -1,4 +1,8 @@
-"""Computes values: one walk for the graph's key, one cached executable, one launch."""
+"""Computes values: one walk for the graph's key, one cached executable, one launch.
+
+Python's reference counts say which of the graph's values the program still holds. Those get buffers of their own. An
+input that nothing holds is *donated*: the launch may overwrite it.
+"""
 
 from __future__ import annotations
 
@@ -39,6 +43,7 @@ class Shared:
 
 
 shared = Shared()
+_INPUT = Op.INPUT
 #: What a graph itself can cause: a bad index or a failed check, an opt or a dtype that does not suit, a lost file.
 _FAULTS_OF_A_GRAPH = (IndexError, RuntimeError, MemoryError, IllegalOpt, TypeError, OSError)
 if hasattr(os, "register_at_fork"):
@@ -119,12 +124,12 @@ def _bind(
 ) -> None:
     """Give the computed values their buffers. Doing it twice does no harm."""
     owners = {values[position].buffer: values[position] for position in borrowed}
-    for position, buffer in zip(positions, results, strict=True):
-        value = values[position]
+    for index, position in enumerate(positions):
+        value, buffer = values[position], results[index]
         owner = owners.setdefault(buffer, value)
         value.cut, value.arg = (run, position), None
         if owner is value:
-            value.buffer, value.op, value.inputs = buffer, Op.INPUT, ()
+            value.buffer, value.op, value.inputs = buffer, _INPUT, ()
         else:
             value.op, value.inputs = Op.RESHAPE, (owner,)
     for position in saved:

@@ -23,6 +23,7 @@ from nbgrad.tensor.symbolic import resize, substitute
 from nbgrad.tensor.value import Mark, Value
 
 _NOT_PLAIN = frozenset({Op.CONSTANT, Op.VARIABLE, Op.SLICE, Op.UPDATE, Mark.CUSTOM, Mark.ABSENT, Mark.MOVE})
+_CONSTANT, _VARIABLE, _CUSTOM = Op.CONSTANT, Op.VARIABLE, Mark.CUSTOM  # quicker to find than an enum's members
 _WITH_SIZES = frozenset({Op.SLICE, Op.UPDATE, Op.PAD, Op.CHECK, Mark.SIZE})  # in their arguments
 _STRUCTURAL = frozenset({0, 1, -1, math.inf, -math.inf})  # what algebra can do something with
 
@@ -65,16 +66,17 @@ def describe(outputs: Sequence[Value], given: Sequence[Value] = ()) -> Descripti
         elif value in positions:
             continue
         elif value.inputs:
-            stack += (value, None, *value.inputs[::-1])
+            stack += (value, None)
+            stack += value.inputs[::-1]
             continue
         op, arg = value.op, value.arg
         if op in _NOT_PLAIN:
-            if op is Op.CONSTANT and (arg in _STRUCTURAL or arg != arg):
-                arg = repr(float(arg))  # as text, -0.0 is not 0.0 and NaN is itself
-            elif op is Op.CONSTANT or op is Op.VARIABLE:
+            if op is _CONSTANT and (arg in _STRUCTURAL or arg != arg):
+                arg = float(arg).hex()  # as text, -0.0 is not 0.0 and NaN is itself
+            elif op is _CONSTANT or op is _VARIABLE:
                 numbers.append(arg)
                 arg = None
-            elif op is Mark.CUSTOM:
+            elif op is _CUSTOM:
                 arg = None
             elif op is Mark.ABSENT:
                 raise RuntimeError(arg)
@@ -84,8 +86,9 @@ def describe(outputs: Sequence[Value], given: Sequence[Value] = ()) -> Descripti
                 numbers += arg.starts
                 arg = Strided((), arg.steps)
         positions[value] = len(rows)
-        rows.append(new_row(Row, (op, value.dtype, value.shape, arg, tuple(map(position_of, value.inputs)))))
-    return Description(list(positions), tuple(rows), tuple(map(position_of, outputs)), numbers)
+        inputs = value.inputs and tuple(map(position_of, value.inputs))
+        rows.append(new_row(Row, (op, value.dtype, value.shape, arg, inputs)))
+    return new_row(Description, (list(positions), tuple(rows), tuple(map(position_of, outputs)), numbers))
 
 
 def unbind(rows: tuple[Row, ...]) -> tuple[tuple[Row, ...], dict[Node, Node]]:
@@ -171,7 +174,7 @@ def build(
         if op is Op.INPUT:
             node = Node(op, dtype, (), next(slots), shape)
         elif op is Op.CONSTANT and arg is not None:
-            node = constant(float(arg), dtype, shape)
+            node = constant(float.fromhex(arg), dtype, shape)
         elif op is Op.CONSTANT or op is Op.VARIABLE:
             which, number = next(remaining)
             if op is Op.CONSTANT and which not in varying:

@@ -53,6 +53,7 @@ SAME_BYTES = frozenset({Mark.COPY, Mark.DETACH, Mark.CUSTOM, Op.RESHAPE, Op.CONT
 #: Numbers values and realisations alike, so that any two can be put in order.
 tick = itertools.count(1).__next__
 
+NO_ORIGIN = (None, 0, "", "")
 _INPUT = Op.INPUT
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _USERS, _METHOD, _LAYER, _IMPORTER, _PASSED_OVER = "the user's", "a method", "a layer", "an importer", "passed over"
@@ -65,7 +66,21 @@ _FOLDERS = {
     "formats": _IMPORTER,
     "models": _USERS,
 }
-_parts: dict[str, str] = {}
+
+
+class _Parts(dict[str, str]):
+    """Which part of the program each file is."""
+
+    def __missing__(self, filename: str) -> str:
+        path = filename.removeprefix(_PACKAGE)
+        if path == filename:  # contextlib is what calls a function that `no_grad` or `Context` decorates
+            part = _PASSED_OVER if filename == contextlib.__file__ else _USERS
+        else:
+            part = _PASSED_OVER if path.endswith("arguments.py") else _FOLDERS.get(path.split(os.sep)[0], _PASSED_OVER)
+        return self.setdefault(filename, part)
+
+
+_parts = _Parts()
 
 
 class Value:
@@ -88,7 +103,14 @@ class Value:
     )
 
     def __init__(
-        self, op: Op | Mark, dtype: DType, shape: Shape, inputs: tuple[Value, ...], arg: Any, device: str
+        self,
+        op: Op | Mark,
+        dtype: DType,
+        shape: Shape,
+        inputs: tuple[Value, ...],
+        arg: Any,
+        device: str,
+        origin: tuple[Any, ...] | None = None,
     ) -> None:
         self.op = op
         self.dtype = dtype
@@ -103,7 +125,7 @@ class Value:
         self.serial = tick()
 
         #: An `Origin`'s first fields, as a plain tuple, which is quicker to make.
-        self.origin = mode.origin or _origin_of(_getframe(1))
+        self.origin = origin or mode.origin or origin_of(_getframe(1))
 
     @property
     def located(self) -> Origin:
@@ -123,37 +145,27 @@ class Value:
             self.op, self.inputs, self.arg = Op.CONTIGUOUS, (copy.copy(self),), None
 
 
-def _origin_of(frame: FrameType | None) -> tuple[Any, ...]:
+def origin_of(frame: FrameType | None) -> tuple[Any, ...]:
     """The nearest line outside nbgrad, and the outermost of our methods and layers on the way from it."""
-    method = layer = ""
+    method, layer = None, ""
     while frame is not None:
         code = frame.f_code
-        part = _parts.get(code.co_filename) or _part_of(code.co_filename)
+        part = _parts[code.co_filename]
         if part is _METHOD:
-            method = code.co_name
+            method = code
         elif part is _USERS:
-            return code, frame.f_lasti, method, layer
+            return code, frame.f_lasti, method.co_name if method else "", layer
         elif part is _LAYER:
             layer = code.co_qualname.partition(".")[0]
         elif part is _IMPORTER and (node := mode.imported_from):
-            return node.source, node.offset, method, node.layer
+            return node.source, node.offset, method.co_name if method else "", node.layer
         frame = frame.f_back
-    return None, 0, method, layer
-
-
-def _part_of(filename: str) -> str:
-    """Which part of the program a file is."""
-    if not filename.startswith(_PACKAGE):  # contextlib is what calls a function that `no_grad` or `Context` decorates
-        part = _PASSED_OVER if filename == contextlib.__file__ else _USERS
-    else:
-        path = filename.removeprefix(_PACKAGE)
-        part = _PASSED_OVER if path.endswith("arguments.py") else _FOLDERS.get(path.partition(os.sep)[0], _PASSED_OVER)
-    return _parts.setdefault(filename, part)
+    return None, 0, method.co_name if method else "", layer
 
 
 def users_origin() -> Origin:
     """The user's line that is running."""
-    return Origin(*_origin_of(_getframe(1)))
+    return Origin(*origin_of(_getframe(1)))
 
 
 def stored(buffer: Buffer, dtype: DType, shape: Shape, device: str) -> Value:
@@ -163,12 +175,19 @@ def stored(buffer: Buffer, dtype: DType, shape: Shape, device: str) -> Value:
     return value
 
 
-def stored_at(origin: tuple[Any, ...], buffer: Buffer | None, dtype: DType, shape: Shape, device: str) -> Value:
+#: A value's origin, dtype, shape and device.
+Likeness = tuple[tuple[Any, ...], DType, Shape, str]
+
+
+def stored_at(like: Likeness, buffer: Buffer, cut: Provenance | None = None) -> Value:
     """`stored`, without the search for the user's line."""
     value = object.__new__(Value)
-    value.op, value.dtype, value.shape = _INPUT, dtype, shape
-    value.inputs, value.device, value.buffer = (), device, buffer
-    value.arg = value.history = value.cut = None
-    value.consumed, value.serial = 0, tick()
-    value.origin = origin
+    value.origin, value.dtype, value.shape, value.device = like
+    value.op = _INPUT
+    value.inputs = ()
+    value.arg = value.history = None
+    value.buffer = buffer
+    value.cut = cut
+    value.consumed = 0
+    value.serial = tick()
     return value

@@ -33,18 +33,22 @@ def members(thing: Any) -> Iterable[tuple[Any, Any]]:
     if issubclass(kind, (list, tuple, deque)):
         return zip(thing._fields, thing, strict=True) if hasattr(kind, "_fields") else enumerate(thing)
     # A jitted method holds tensors too, but they are its own workings.
-    if issubclass(kind, (type, ModuleType)) or str(kind.__module__).startswith(
-        ("nbgrad.tensor.", "nbgrad.transforms.")
-    ):
+    is_ours = str(kind.__module__).startswith(("nbgrad.tensor.", "nbgrad.transforms."))
+    if is_ours or issubclass(kind, (type, ModuleType)):
         return ()
     found: dict[str, Any] = {}
     with suppress(AttributeError):
         found |= object.__getattribute__(thing, "__dict__")
-    for base in kind.__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            with suppress(AttributeError):  # it is not yet set
-                found |= {name: slot.__get__(thing)} if type(slot) is MemberDescriptorType else {}
+    for base, name in slots_of(kind):
+        with suppress(AttributeError):  # it is not yet set
+            found[name] = vars(base)[name].__get__(thing)
     return found.items()
+
+
+def slots_of(kind: type) -> list[tuple[type, str]]:
+    """Each of the `__slots__` of a class and its bases, with the class that declares it."""
+    bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [(base, name) for base in bases for name, slot in vars(base).items() if type(slot) is MemberDescriptorType]
 
 
 def opened(thing: Any) -> tuple[tuple[Any, ...], Sequence[Any]] | None:

@@ -6,10 +6,18 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
 from nbgrad.compile.ir.kernel import Array, Mode, Write, loads_in
-from nbgrad.compile.ir.loops import Barrier, Body, For, If, Statement, Store, loops_in, map_expressions, statements_in
-from nbgrad.compile.ir.loops import arrays_read as arrays_read
-from nbgrad.compile.ir.loops import arrays_written as arrays_written
-from nbgrad.compile.ir.loops import with_arrays as with_arrays
+from nbgrad.compile.ir.loops import (
+    Barrier,
+    Body,
+    For,
+    If,
+    Statement,
+    Store,
+    loops_in,
+    map_expressions,
+    statements_in,
+    with_arrays,
+)
 from nbgrad.compile.ir.node import FALSE, TRUE, ZERO, Axis, Node, constant
 from nbgrad.compile.ir.rewrite import Rewriter, Substitution
 from nbgrad.compile.ir.size import largest

@@ -14,7 +14,6 @@ from nbgrad.compile.ir.node import Node, Scalar, walk
 from nbgrad.compile.ir.op import TRANSCENDENTAL, Op
 
 NumpyArray = NDArray[Any]
-Array = NumpyArray  # for use outside the compiler only: inside it, `Array` is that of `ir.kernel`
 
 
 def convert(values: NumpyArray, dtype: DType) -> NumpyArray:

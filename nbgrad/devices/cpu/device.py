@@ -1,9 +1,12 @@
-"""The CPU device."""
+"""The CPU device, and how it runs a script.
+
+A script becomes a table with a row for each phase of each kernel, which `runner.ll` walks in one native call. All that
+differs between launches, the buffers' addresses and the scalars, is in a small array, the launch's *frame*.
+"""
 
 from __future__ import annotations
 
 import ctypes
-import operator
 import struct
 import time
 from collections.abc import Callable, Sequence
@@ -83,7 +86,6 @@ class CpuDevice:
 _STATE, _STATUS, _ZERO, _ITSELF, _READINGS, _SCRATCH, _STRIDE, _FIRST_BUFFER = range(8)
 _COMMITTED = 1
 
-_address_of = operator.attrgetter("address")
 _COPY_TASK_BYTES = 256 << 10
 #: A routine with less work than this, or that last took less time, runs on the calling thread, deaf to Ctrl-C.
 _SHORT_WORK, _SHORT_SECONDS = 10**7, 0.1
@@ -153,10 +155,13 @@ class CpuRoutine:
                 int(np.array(scalar, dtype.numpy).view(f"u{dtype.itemsize}")) if dtype.is_narrow_float else scalar
                 for scalar, dtype in zip(scalars, self.script.scalars, strict=True)
             ]
-        job = CpuJob()
-        job.routine, job.held = self, buffers
-        frame = job.frame = self.new_frame()
-        self.fill(frame, 8 * _FIRST_BUFFER, *map(_address_of, buffers), *scalars)
+        job, frame = CpuJob(), self.new_frame()
+        job.routine, job.frame, job.held = self, frame, buffers
+        words: list[Any] = [frame, 8 * _FIRST_BUFFER]
+        for buffer in buffers:
+            words.append(buffer.address)  # type: ignore[attr-defined]
+        words += scalars
+        self.fill(*words)
         if self.scratch_bytes:
             scratch = HostBuffer(self.scratch_bytes * self.threads)
             job.held, frame[_SCRATCH], frame[_STRIDE] = (buffers, scratch), scratch.address, self.scratch_bytes

@@ -57,11 +57,7 @@ def host_target() -> Target:
         width = 64 if "avx512f" in host.extensions else 32 if "avx2" in host.extensions else 16
         host = replace(host, vector_bytes=width, registers=32 if width == 64 else 16)
     if name := os.environ.get("NBGRAD_CPU_TARGET", "").strip().lower():
-        usable = {
-            one.name: one
-            for one in CPU_TARGETS.values()
-            if all(x[1:] in host.extensions for x in one.features.split(","))
-        }
+        usable = {target.name: target for target in CPU_TARGETS.values() if target.extensions <= host.extensions}
         if name not in usable:
             raise ValueError(f"NBGRAD_CPU_TARGET is {name!r}, but this CPU can run: {', '.join(usable) or 'none'}.")
         host = replace(usable[name], triple=host.triple)

@@ -63,7 +63,9 @@ class HostBuffer:
             _pool.nbytes -= nbytes + _BLOCK_OVERHEAD
         except LookupError:
             block = _pool.fresh(nbytes)
-        self.nbytes, self.address, self.block = nbytes, block[1], block
+        self.nbytes = nbytes
+        self.address = block[1]
+        self.block = block
         GlobalCounters.mem_used += nbytes
 
     def __del__(self, pool: _Pool = _pool, counters: Any = GlobalCounters, overhead: int = _BLOCK_OVERHEAD) -> None:

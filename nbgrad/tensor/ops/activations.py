@@ -12,6 +12,7 @@ from collections.abc import Callable
 from nbgrad.compile.ir.dtype import BOOL
 from nbgrad.tensor.arguments import aliases
 from nbgrad.tensor.composite import composite
+from nbgrad.tensor.ops.arithmetic import greater_of
 from nbgrad.tensor.primitives import with_gradient
 from nbgrad.tensor.promotion import narrowed, widened
 from nbgrad.tensor.tensor import Tensor, family
@@ -75,7 +76,7 @@ class Activations:
         """
         if self.dtype is BOOL:
             return self.clone()
-        return with_gradient(self.maximum(0), (self,), lambda g, y, x: ((y <= 0).where(0, g),))
+        return with_gradient(greater_of(self, 0), (self,), lambda g, y, x: ((y <= 0).where(0, g),))
 
     def relu6(self: Tensor) -> Tensor:
         """min(max(x, 0), 6)

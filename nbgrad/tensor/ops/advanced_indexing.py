@@ -76,9 +76,8 @@ def _integer_indices(selector: Selector, size: int, device: str) -> list[Tensor]
         return _true_positions(selector) if _is_mask(selector) else [primitives.checked_index(selector, size)]
     if _is_mask(selector):
         return [Tensor(line, device, primitives.index_dtype(selector.size)) for line in selector.nonzero()]
-    for end in (int(selector.min()), int(selector.max())) if selector.size else ():
-        if not -size <= end < size:
-            raise IndexError(f"index {end} is out of range for an axis of size {size}")
+    if (strays := selector[(selector < -size) | (selector >= size)]).size:
+        raise IndexError(f"index {strays[0]} is out of range for an axis of size {size}")
     index = Tensor(selector, device, primitives.index_dtype(size))
     return [(index < 0).where(index + size, index) if (selector < 0).any() else index]
 

@@ -6,11 +6,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import ClassVar
 
-from nbgrad.compile.ir.dtype import BOOL, FLOAT32, FP8E4M3, INT64, UINT64, DType
+from nbgrad.compile.ir.dtype import BOOL, FLOAT32, FLOAT64, FP8E4M3, INT64, UINT64, DType
 from nbgrad.compile.ir.op import Op
 from nbgrad.tensor.arguments import aliases
 from nbgrad.tensor.dtypes import CATEGORY, floating, promote
-from nbgrad.tensor.primitives import cast, elementwise, unary, with_gradient
+from nbgrad.tensor.primitives import cast, elementwise, number_beside, record, unary, with_gradient
 from nbgrad.tensor.promotion import OPERAND_TYPES, Operand, OperandLike, result_type, to_operand
 from nbgrad.tensor.symbolic import Bound
 from nbgrad.tensor.tensor import Tensor, family
@@ -19,6 +19,8 @@ Binary = Callable[[Operand, Operand], Tensor]
 
 _ON_BOOLS = {Op.ADD: Op.OR, Op.MUL: Op.AND, Op.MAX: Op.OR, Op.MIN: Op.AND, Op.POW: Op.POW}
 _SYMBOLS = {Op.SUB: "-", Op.FLOOR_DIV: "//", Op.MOD: "%", Op.TRUNC_DIV: "idiv", Op.REM: "fmod"}
+_WIDE_FLOATS = frozenset({FLOAT32, FLOAT64})
+_USUAL_OPERANDS = frozenset({Tensor, float, int})
 _MODULAR = (Op.ADD, Op.SUB, Op.MUL)  # wrapping an operand around is the same as wrapping the result
 
 
@@ -41,6 +43,13 @@ def _beyond_range(op: Op, dtype: DType, a: Operand, b: Operand, number: int) -> 
 
 def _arithmetic(op: Op) -> Binary:
     def combine(a: Operand, b: Operand) -> Tensor:
+        if type(a) is Tensor and (left := a._value) and left.dtype in _WIDE_FLOATS:
+            # Most operations have nothing to promote or to broadcast.
+            if type(b) is Tensor:
+                if (right := b._value) and right.dtype is left.dtype and right.shape == left.shape:
+                    return record(op, left.dtype, left.shape, (a, b))
+            elif type(b) is float or type(b) is int:
+                return record(op, left.dtype, left.shape, (a, number_beside(left, float(b), left.dtype)))
         dtype = result_type(a, b)
         if dtype.kind != "float":
             if op is Op.DIV:
@@ -131,7 +140,7 @@ def _truncating_division(a: Operand, b: Operand) -> Tensor:
 
 _add, _subtract, _multiply, _divide = map(_arithmetic, (Op.ADD, Op.SUB, Op.MUL, Op.DIV))
 _floor_divide, _modulo, _divide_integers, _remainder = map(_arithmetic, (Op.FLOOR_DIV, Op.MOD, Op.TRUNC_DIV, Op.REM))
-_maximum, _minimum, _general_power = map(_arithmetic, (Op.MAX, Op.MIN, Op.POW))
+greater_of, _lesser_of, _general_power = map(_arithmetic, (Op.MAX, Op.MIN, Op.POW))
 _less, _less_or_equal, _equal, _unequal = map(_comparison, (Op.LT, Op.LE, Op.EQ, Op.NE))
 _and, _or, _xor = _bitwise(Op.AND, "&"), _bitwise(Op.OR, "|"), _bitwise(Op.XOR, "^")
 _shift_left, _shift_right = _bitwise(Op.SHL, "<<"), _bitwise(Op.SHR, ">>")
@@ -151,11 +160,11 @@ Operator = Callable[[Tensor, OperandLike], Tensor]
 
 def _operator(name: str, combine: Binary, reflected: bool = False, in_place: bool = False) -> Operator:
     def method(self: Tensor, other: OperandLike) -> Tensor:
-        if type(other) is not Tensor and type(other) is not float:
+        if type(other) not in _USUAL_OPERANDS:
             if not isinstance(other, OPERAND_TYPES):
                 return NotImplemented  # type: ignore[no-any-return]
             other = to_operand(other, self)
-        result = combine(other, self) if reflected else combine(self, other)
+        result = combine(other, self) if reflected else combine(self, other)  # type: ignore[arg-type]
         return assign_result(self, result) if in_place else result
 
     method.__name__ = f"__{name}__"
@@ -348,7 +357,7 @@ class Arithmetic:
         >>> Tensor([1, 5]).maximum(3).tolist()
         [3, 5]
         """
-        return _maximum(self, to_operand(x, self))
+        return greater_of(self, to_operand(x, self))
 
     @aliases(other="x")
     def minimum(self: Tensor, x: OperandLike) -> Tensor:
@@ -357,7 +366,7 @@ class Arithmetic:
         >>> Tensor([1, 5]).minimum(3).tolist()
         [1, 3]
         """
-        return _minimum(self, to_operand(x, self))
+        return _lesser_of(self, to_operand(x, self))
 
     @aliases(other="x")
     def eq(self: Tensor, x: OperandLike) -> Tensor:

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products, and the sum of products that they, `einsum` and convolutions are all written with."""
 
 # mypy: disable-error-code="misc"
 from __future__ import annotations

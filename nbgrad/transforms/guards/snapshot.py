@@ -15,7 +15,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeGuard
 from weakref import ref
 
@@ -23,6 +23,7 @@ import numpy as np
 
 from nbgrad.tensor.symbolic import Bound
 from nbgrad.tensor.tensor import Tensor, extensions
+from nbgrad.transforms.containers import slots_of
 from nbgrad.transforms.guards import objects
 from nbgrad.transforms.guards.bytecode import identifiers_in
 from nbgrad.transforms.guards.check import Guard
@@ -176,7 +177,8 @@ class Snapshot:
             if node.table and node.unread:
                 guards.append(_requiring(f"[*{node.table}] == {self._constant(node.keys)}", node.name))
             elif node.table:
-                guards.append(_requiring(f"len({node.table}) == {len(node.keys)}", node.name))
+                count = f"len({node.table}) == {len(node.keys)}" if node.keys else f"not {node.table}"
+                guards.append(_requiring(count, node.name))
         return guards
 
     def added(self) -> str | None:
@@ -267,7 +269,9 @@ class Snapshot:
             objects.is_frozen(base) or not (kind.__dictoffset__ or hasattr(kind, "__slots__"))
         ):
             self._require(f"{variable} is {self._constant(thing)}", name)
-        elif kind is base or not objects.is_followed_module(kind.__module__):
+        elif kind is not Tensor and (
+            kind is base or not objects.is_followed_module(kind.__module__)
+        ):  # see `signature`
             self._require(f"type({variable}) is {self._constant(kind)}", name)
         self._work.append(partial(self._enter, node))
         return node
@@ -339,6 +343,9 @@ class Snapshot:
             return
         items = tuple(reader(thing))
         read = node.variable if type(thing) in (list, tuple) else f"{self._constant(reader)}({node.variable})"
+        if not items:
+            self._require(f"not {node.variable}" if type(thing) in (list, tuple, dict) else f"not [*{read}]", name)
+            return
         if objects.is_plain(items):
             if self._has_room(name, items=len(items)):
                 self._require(f"same(tuple({read}), {self._constant(items)})", name)
@@ -422,10 +429,9 @@ class Snapshot:
 
     def _enter_object(self, node: Reached, is_followed: bool) -> None:
         thing, variable, kind = node.thing, node.variable, type(node.thing)
-        for base in kind.__mro__ if is_followed else ():
-            for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-                if type(slot) is MemberDescriptorType:
-                    self._add_attribute(node, name, partial(self._read_slot, node, name, base))
+        if is_followed:
+            for base, name in slots_of(kind):
+                self._add_attribute(node, name, partial(self._read_slot, node, name, base))
         if not kind.__dictoffset__ and objects.native_base(kind) is not threading.local:
             return
         attributes = objects.attributes_of(thing)

@@ -11,7 +11,7 @@ from nbgrad.compile.ir.node import Node
 from nbgrad.tensor.symbolic import evaluate
 from nbgrad.tensor.tensor import Tensor
 from nbgrad.tensor.views import leave_unseen_base
-from nbgrad.transforms.jit.signature import Signature, state_of
+from nbgrad.transforms.jit.signature import state_of
 from nbgrad.transforms.jit.trace import SourceTensor, Trace, ambience
 from nbgrad.transforms.jit.weights import Weights
 
@@ -59,25 +59,26 @@ class Conditions:
         ]
         changes = trace.differentiates or any(x.written or x.asked or x.grad_set for x in sources)
         self._distinct = len(trace.distinct) if changes else 0
-        self._has_only_arguments = not (outside or changes or self._without_grad or self._same or self._layouts)
+        #: Whether `tensors` has nothing to check for as long as the weights stay gathered.
+        self.needs_only_weights = not (self._unsteady or changes or self._without_grad or self._same or self._layouts)
         # The function may have asked whether two tensors are one, so no argument may newly be another that it knew.
         self._arguments = len({source.first for source in sources if source.origin is None})
         self._others = frozenset(id(source.tensor) for source in trace.distinct if isinstance(source.origin, ref))
-        self._may_alias = self._arguments > 1 or (self._arguments and self._others)
+        self._may_alias = self._arguments > 1 or bool(self._arguments and self._others)
         self._fixed = trace.fixed.intersection(variables)
         self._comparisons = list(trace.comparisons.items()) if variables else []
 
-    def tensors(self, called: Signature, variables: Mapping[Node, Node]) -> list[Tensor] | None:
-        """A tensor for each of the trace's sources, or None if the trace does not serve this call."""
+    def hold(self, given: Sequence[Tensor], objects: Sequence[Any], variables: Mapping[Node, Node]) -> bool:
+        """Whether the settings, the Python state and the arguments are such that the function would do the same."""
         if ambience() != self._ambience or (variables and not self._serves(variables)):
-            return None
-        if self.guards is not None and self.guards.changed(called.objects) is not None:
-            return None
-        if self._may_alias and len(set(map(id, called.tensors)) - self._others) != self._arguments:
-            return None
-        if self._has_only_arguments:
-            return called.tensors
-        tensors: list[Any] = [*called.tensors, *map(call, self._links)]
+            return False
+        if self._may_alias and len({*map(id, given)} - self._others) != self._arguments:
+            return False
+        return self.guards is None or self.guards.changed(objects) is None
+
+    def tensors(self, given: Sequence[Tensor]) -> list[Tensor] | None:
+        """A tensor for each of the trace's sources, or None if one is not as the trace found it."""
+        tensors: list[Any] = [*given, *map(call, self._links)]
         for number, owner in self._grads:
             tensors[number] = None if tensors[owner] is None else tensors[owner]._grad
         if self.weights.gathered is None and not self._are_as_expected(tensors, self.steady):

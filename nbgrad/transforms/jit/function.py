@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import Any, Generic, TypeVar
 from weakref import ref
@@ -18,7 +18,7 @@ from nbgrad.tensor.value import users_origin
 from nbgrad.transforms.containers import found_by_name, saved_name, unflatten
 from nbgrad.transforms.guards import Watcher
 from nbgrad.transforms.jit.replay import Replay
-from nbgrad.transforms.jit.signature import Signature, signature
+from nbgrad.transforms.jit.signature import plain_key, signature
 from nbgrad.transforms.jit.trace import Trace
 
 Result = TypeVar("Result")
@@ -58,16 +58,25 @@ class Replays:
             return function(*args, **kwargs)  # the enclosing transformation needs to see the operations
         # A trace is undone before it is replayed, and no other thread's write may fall between the two.
         with shared.lock:
-            called = signature(function, args, kwargs)
-            variants = self.by_signature.get(called.key) or self._add(called.key)
+            given: Sequence[Tensor]
+            variables: Sequence[Node]
+            objects: Sequence[Any]
+            if not kwargs and (variants := self.by_signature.get(plain_key(args))):
+                given, variables, objects = args, (), (function, *args)
+            else:
+                key, given, variables, objects = signature(function, args, kwargs)
+                variants = self.by_signature.get(key) or self._add(key)
             for replay in variants.replays:
-                renamed = (
-                    dict(zip(replay.variables, called.variables, strict=True)) if called.variables else _NO_VARIABLES
-                )
-                if (tensors := replay.conditions.tensors(called, renamed)) is not None:
+                renamed = dict(zip(replay.variables, variables, strict=True)) if variables else _NO_VARIABLES
+                if not replay.conditions.hold(given, objects, renamed):
+                    continue
+                if replay.is_pure and (result := replay.run_pure(given)) is not None:
+                    variants.misses = 0
+                    return result
+                if (tensors := replay.conditions.tensors(given)) is not None:
                     variants.misses = 0
                     return replay.run(tensors, renamed)
-            trace = functools.partial(self._trace, function, args, kwargs, called, variants)
+            trace = functools.partial(self._trace, function, args, kwargs, objects, variables, variants)
             return with_collector_paused(trace) if variants.is_worth_watching else trace()
 
     def _add(self, key: Hashable) -> Variants:
@@ -80,13 +89,14 @@ class Replays:
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        called: Signature,
+        objects: Sequence[Any],
+        variables: Sequence[Node],
         variants: Variants,
     ) -> Any:
         self.traces, variants.misses = self.traces + 1, variants.misses + 1
         if variants.misses == _MANY_MISSES and variants.replays and variants.obstacle is None:
             guards = variants.replays[0].conditions.guards
-            name = guards.changed(called.objects) if guards else None
+            name = guards.changed(objects) if guards else None
             self._warn(
                 function, f"`{name}` keeps changing. Keep it in a tensor" if name else "its tensors keep changing"
             )
@@ -96,14 +106,14 @@ class Replays:
             with unlocked:
                 watcher = None
                 if variants.is_worth_watching:
-                    watcher = Watcher(called.objects, give_up=unlocked.begin)
+                    watcher = Watcher(objects, give_up=unlocked.begin)
                 else:
                     trace.obstacle = variants.obstacle or "its Python state keeps changing"
                     trace.is_unguarded = variants.is_unguarded
                     if trace.is_unguarded:
                         unlocked.begin()
                 trace.run(function, args, kwargs, watcher, thorough=variants.obstacle is not None)
-            made = None if trace.obstacle else Replay(trace, called.variables)
+            made = None if trace.obstacle else Replay(trace, variables)
         except BaseException:
             trace.let_stand()
             raise
@@ -120,7 +130,7 @@ class Replays:
         del trace, watcher  # they hold the old values, which could then not be overwritten in place
         variants.replays = [made, *variants.replays][:_MOST_REPLAYS]
         variants.obstacle, variants.repeats = None, 0
-        return made.run(tensors, {variable: variable for variable in called.variables})
+        return made.run(tensors, {variable: variable for variable in variables})
 
     def _let_stand(self, function: Callable[..., Any], trace: Trace, variants: Variants) -> Any:
         trace.let_stand(trace.kept())

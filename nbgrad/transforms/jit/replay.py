@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from nbgrad.compile.ir.dtype import DType, Number
+from nbgrad.compile.ir.dtype import Number
 from nbgrad.compile.ir.node import Node, in_order
 from nbgrad.compile.ir.op import Op
-from nbgrad.compile.ir.size import Shape, Symbolic
+from nbgrad.compile.ir.size import Symbolic
 from nbgrad.devices.buffer import Buffer
 from nbgrad.runtime import launch
 from nbgrad.runtime.executable import Plan
@@ -21,8 +21,8 @@ from nbgrad.tensor.lineage import Realisation, note_realisation
 from nbgrad.tensor.realize import held_elsewhere, realize, shared
 from nbgrad.tensor.structure import Description, describe
 from nbgrad.tensor.symbolic import Bound, evaluate, from_size
-from nbgrad.tensor.tensor import Tensor, announce_change, value_in
-from nbgrad.tensor.value import Mark, Value, stored_at, tick
+from nbgrad.tensor.tensor import Tensor, announce_change, handle, value_in
+from nbgrad.tensor.value import Likeness, Mark, Value, stored_at, tick
 from nbgrad.tensor.views import outdate_views, rebind, separate
 from nbgrad.transforms.containers import unflatten
 from nbgrad.transforms.jit.conditions import Conditions
@@ -39,13 +39,11 @@ class Product(NamedTuple):
     """A tensor that the program computes."""
 
     position: int
-    origin: tuple[Any, ...]
-    dtype: DType
-    shape: Shape
-    symbolic: bool
-    device: str
+    like: Likeness
+    symbolic: bool  # whether its shape is
     #: Where it has a history, the inputs that it depends on; or else why its history cannot be followed.
     operands: list[int] | str | None
+    written: int | None  # the tensor that gets it as its new value, unless it is a new tensor
 
 
 class Replay:
@@ -54,6 +52,7 @@ class Replay:
     def __init__(self, trace: Trace, variables: Sequence[Node]) -> None:
         """Compile a trace, unless that brings an `obstacle` to light."""
         self.variables, self.conditions = variables, Conditions(trace, variables)
+        self.is_pure = False  # see `run_pure`. It is known after the first run
         sources = trace.distinct
         if self.conditions.writes_are_shared([source.tensor for source in trace.sources]):
             trace.obstacle = "it writes to, or to the base of, an argument that is a view"
@@ -119,13 +118,15 @@ class Replay:
             depends.append(bits)
         overwritten = sum(1 << slot for slot in self._overwritten)
         products = []
-        for tensor, position in zip(tensors, description.outputs, strict=True):
+        written = [None] * (len(tensors) - len(self._written)) + self._written
+        for tensor, position, target in zip(tensors, description.outputs, written, strict=True):
             value, history, bits = value_in(tensor), tensor._history, depends[position]
             operands: list[int] | str | None = None
             if history is not None and history.op is not Mark.PARAMETER:
                 operands = _LOST if bits & overwritten else [slot for slot in range(count) if bits >> slot & 1]
             symbolic = Symbolic in map(type, value.shape)
-            products.append(Product(position, value.origin, value.dtype, value.shape, symbolic, value.device, operands))
+            like = value.origin, value.dtype, value.shape, value.device
+            products.append(Product(position, like, symbolic, operands, target))
         return products
 
     def run(self, tensors: list[Tensor], variables: Mapping[Node, Node]) -> Any:
@@ -143,31 +144,48 @@ class Replay:
         if self._products:
             self._launch(tensors, numbers)
         else:
-            self._set_grads(tensors)
-        if self._nest is None and (only := self._results[0][0]) is not None:
-            return tensors[only]
+            self._finish(tensors)
         results = [
             tensors[number] if number is not None else from_size(numbers.size(x.size)) if type(x) is Bound else x
             for number, x in self._results
         ]
         return unflatten(self._nest, iter(results))
 
-    def _launch(self, tensors: list[Tensor], numbers: Numbers) -> None:
-        weights = None
-        if self.conditions.steady:
-            weights = self.conditions.weights.gathered or self._gather_weights(tensors)
-        values: list[Value] = []
-        buffers: list[Any] = []
+    def run_pure(self, arguments: Sequence[Tensor]) -> Tensor | None:
+        """A short cut for inference, where a call computes one new tensor from its arguments and the weights.
+
+        There is nothing to donate, and nothing to mend after Ctrl-C. It gives None if an input is yet to be computed.
+        """
+        weights = self.conditions.weights.gathered
+        if shared.pending or (weights is None and self.conditions.steady):
+            return None
+        values, buffers = [], [*weights.buffers] if weights else []
         for number in self._unsteady:
-            values.append(tensors[number]._value or tensors[number]._refresh())
-            buffers.append(values[-1].buffer)
-        owners = values
+            value = arguments[number]._value
+            if value is None or value.buffer is None:
+                return None
+            values.append(value)
+            buffers.append(value.buffer)
+        shared.last_run = time = tick()
+        run = note_realisation(time, self._rows, self._watched, values, weights and weights.run)
+        prepared = self._plans[()].prepare(buffers, self._scalars)
+        launch.run(prepared, len, self._origins, self._debug)
+        tensor, product = object.__new__(Tensor), self._products[0]
+        tensor._value = stored_at(product.like, prepared.results[0], (run, product.position))
+        return tensor
+
+    def _launch(self, tensors: list[Tensor], numbers: Numbers) -> None:
+        weights = (
+            (self.conditions.weights.gathered or self._gather_weights(tensors)) if self.conditions.steady else None
+        )
+        owners = values = [tensors[number]._value or tensors[number]._refresh() for number in self._unsteady]
+        buffers: list[Any] = [value.buffer for value in values]
         if shared.pending or not all(buffers):
             realize(values)
             owners = [value.owner for value in values]  # type: ignore[misc]
             buffers = [owner.buffer for owner in owners]
-        shared.last_run = tick()
-        run = note_realisation(shared.last_run, self._rows, self._watched, values, weights and weights.run)
+        shared.last_run = time = tick()
+        run = note_realisation(time, self._rows, self._watched, values, weights and weights.run)
         if weights is not None:
             values, owners, buffers = weights.values + values, weights.owners + owners, weights.buffers + buffers
         if self._constants:
@@ -235,39 +253,58 @@ class Replay:
     ) -> None:
         """Give the written tensors their new values, and make the others. Doing it twice does no harm."""
         del tensors[self._sources :]
-        owners = owners + self._constants if self._constants else owners
+        owner_of = self._passed_through(owners, donated, results)
+        for buffer, (position, like, symbolic, operands, written) in zip(results, self._products, strict=True):
+            value = stored_at(like, buffer, (run, position))
+            if symbolic:
+                value.shape = tuple(map(numbers.size, value.shape))
+            if (owner := owner_of.setdefault(buffer, value)) is not value:
+                value.op, value.inputs, value.buffer = Op.RESHAPE, (owner,), None
+            history = None if operands is None else self._history(tensors, numbers, values, value, position, operands)
+            if written is not None:
+                rebind(tensors[written], value, history)
+            else:
+                tensors.append(handle(value, history))
+        self._finish(tensors)
+
+    def _passed_through(
+        self, owners: list[Value], donated: tuple[int, ...], results: Sequence[Buffer]
+    ) -> dict[Any, Value]:
+        """The inputs that a launch gives back as results, by their buffers. A buffer must keep its one owner."""
+        owners = owners + self._constants
         if (passed := self._passed.get(donated)) is None:
             found = set(results).difference(owners[slot].buffer for slot in donated)
             passed = self._passed[donated] = [slot for slot, owner in enumerate(owners) if owner.buffer in found]
-        owner_of = {owners[slot].buffer: owners[slot] for slot in passed} if passed else {}
-        made = len(self._products) - len(self._written)
-        for index, (position, origin, dtype, shape, symbolic, device, operands) in enumerate(self._products):
-            buffer = results[index]
-            value = stored_at(origin, buffer, dtype, tuple(map(numbers.size, shape)) if symbolic else shape, device)
-            value.cut = run, position
-            if (owner := owner_of.setdefault(buffer, value)) is not value:
-                value.op, value.inputs, value.buffer = Op.RESHAPE, (owner,), None
-            history = None
-            if isinstance(operands, str):
-                history = History.lost(value, operands)
-            elif operands is not None:
-                steps = [tensors[self._inputs[slot]]._history or History.given(values[slot]) for slot in operands]
-                rule = partial(gradients, self._graph, position, operands, numbers)
-                history = History(Mark.CUSTOM, value, (History.given(value), *steps), rule)
-            if index >= made:
-                rebind(tensors[self._written[index - made]], value, history)
-            else:
-                tensor = object.__new__(Tensor)
-                tensor._value = value
-                if history is not None:
-                    tensor._history = history
-                tensors.append(tensor)
+            self.is_pure = not passed and self._has_no_effects()
+        return {owners[slot].buffer: owners[slot] for slot in passed}
+
+    def _has_no_effects(self) -> bool:
+        """Whether all that a call does is to give one new tensor, of a fixed shape and with no history."""
+        extras = self.variables or self._draws or self._constants or self._replaced or self._asked_after
+        if extras or not self.conditions.needs_only_weights or self._nest is not None or len(self._products) != 1:
+            return False
+        return self._products[0].operands is None and not self._products[0].symbolic
+
+    def _history(
+        self,
+        tensors: list[Tensor],
+        numbers: Numbers,
+        values: list[Value],
+        result: Value,
+        position: int,
+        operands: list[int] | str,
+    ) -> History:
+        """A result's history is one step, whose rule differentiates the traced graph."""
+        if isinstance(operands, str):
+            return History.lost(result, operands)
+        steps = [tensors[self._inputs[slot]]._history or History.given(values[slot]) for slot in operands]
+        rule = partial(gradients, self._graph, position, operands, numbers)
+        return History(Mark.CUSTOM, result, (History.given(result), *steps), rule)
+
+    def _finish(self, tensors: list[Tensor]) -> None:
+        """Set `requires_grad` and `grad` as the function left them."""
         for number, wanted in self._asked_after:
             tensors[number].requires_grad = wanted
-        if self._grads:
-            self._set_grads(tensors)
-
-    def _set_grads(self, tensors: list[Tensor]) -> None:
         for number, grad in self._grads:
             tensors[number]._grad = None if grad is None else tensors[grad]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -55,14 +56,27 @@ def signature(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -
                     shape = [_unbound(n.node, variables) if type(n) is Symbolic else n for n in state[0]]
                     state = (tuple(shape), *state[1:])
                     break
-            key.append(state)
+            key.append(state if type(leaf) is Tensor else (state, type(leaf)))
         else:
             key.append(_python_key(leaf, variables))
             if type(leaf) not in _FLAT and type(leaf) is not slice:
                 objects.append(leaf)
-    return tuple.__new__(Signature, (tuple(key), tensors, variables, objects))  # its constructor is slower
+    return Signature(tuple(key), tensors, variables, objects)
 
 
+def plain_key(args: tuple[Any, ...]) -> Hashable:
+    """A short cut to `signature`'s key, for the usual call: of tensors alone, with fixed shapes and no gradients.
+
+    For any other call, it gives something that is no signature's key.
+    """
+    try:
+        return tuple(map(_plain_state, args)) if _TENSOR.issuperset(map(type, args)) else None
+    except AttributeError:  # a view has no value from a write until it is next used
+        return None
+
+
+_plain_state = attrgetter("_value.shape", "_value.dtype", "_value.device", "_requires_grad", "_history")
+_TENSOR = frozenset({Tensor})
 _FLAT = frozenset({Tensor, Bound, int, float, bool, str, type(None)})
 
 
