@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, wraps
+from functools import cache, lru_cache, wraps
 
 from nbgrad.compile.ir.dtype import INDEX
 from nbgrad.compile.ir.linear import LinearForm, factors, is_nonnegative, linear_form, margin, product_term
@@ -17,13 +17,22 @@ from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.rewrite import Rewriter, Rule, Rules, leaving_out, rules_left_out
 
 indices = Rules()
+_MOST_REMEMBERED = 1 << 14
 
 
 @lru_cache(maxsize=4096)
 def canonical_index(index: Node) -> Node:
     """An index after all of these rules, whatever is switched off."""
     with unlogged(), leaving_out(frozenset()):
-        return Rewriter(indices)(index)
+        if len(_shared_rewriter().done) > _MOST_REMEMBERED:
+            _shared_rewriter.cache_clear()
+        return _shared_rewriter()(index)
+
+
+@cache
+def _shared_rewriter() -> Rewriter:
+    """Most indices are made of parts that others have had, and one rewriter remembers those."""
+    return Rewriter(indices)
 
 
 def simplify_index(index: Node) -> Node:
@@ -69,10 +78,7 @@ def only_possible_value(node: Node) -> Node | None:
 @on_indices(Op.ADD, Op.SUB, Op.MUL, Op.NEG)
 def collect_terms(node: Node) -> Node | None:
     """a·x + b·x + c + d → (a + b)·x + (c + d)"""
-    return _collected(node)
-
-
-_collected = lru_cache(maxsize=4096)(lambda index: linear_form(index).node)
+    return linear_form(node).node
 
 
 @on_indices(Op.ADD, Op.SUB)

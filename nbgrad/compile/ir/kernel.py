@@ -22,7 +22,7 @@ from nbgrad.compile.ir.graph import InvalidProgram, has_valid_dtype
 from nbgrad.compile.ir.indices import simplify_index
 from nbgrad.compile.ir.instructions import MATRICES, Instruction, show_matrices
 from nbgrad.compile.ir.linear import LinearForm, linear_form
-from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, Role, Scalar, points, walk
+from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, Role, Scalar, in_order, points, walk
 from nbgrad.compile.ir.op import GRAPH_ONLY, Op
 from nbgrad.compile.ir.size import Shape, Symbolic, capacity, index_of
 
@@ -270,11 +270,15 @@ class Stage:
         )
 
 
-_LOADS = sum(Op.LOAD.bits)
+_LOAD, _LOADS = Op.LOAD, sum(Op.LOAD.bits)
 
 
 def loads_in(expressions: tuple[Node, ...]) -> list[Node]:
-    return [node for node in walk(expressions, stop=lambda node: not node.contents & _LOADS) if node.op is Op.LOAD]
+    return [node for node in in_order(expressions, _operands_with_loads) if node.op is _LOAD]
+
+
+def _operands_with_loads(node: Node) -> list[Node]:
+    return [operand for operand in node.inputs if operand.contents & _LOADS]
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class LinearForm:
 
     def plus(self, other: LinearForm, times: int = 1) -> LinearForm:
         """self + times·other"""
-        terms = dict(self.terms)
+        terms = dict(self.terms) if other.terms else self.terms
         for term, coefficient in other.terms.items():
             if total := terms.get(term, 0) + coefficient * times:
                 terms[term] = total
@@ -73,24 +73,29 @@ class LinearForm:
         return Bounds(low, high)
 
     @property
-    def ordered(self) -> list[tuple[Node, int]]:
-        """The terms, scalars before vectors, then the largest stride first."""
-        if len(self.terms) < 2:
-            return list(self.terms.items())
-        return sorted(
-            self.terms.items(), key=lambda pair: (len(pair[0].shape), pair[1] < 0, -abs(pair[1]), pair[0].rank)
-        )
-
-    @property
     def node(self) -> Node:
-        ordered, offset = self.ordered, self.offset
-        if not ordered or ordered[0][1] < 0:
-            total, offset = constant(offset), 0
-        else:
-            total = _multiple(*ordered.pop(0))
-        for term, coefficient in ordered:
-            total = total + _multiple(term, coefficient) if coefficient > 0 else total - _multiple(term, -coefficient)
-        return total + offset if offset > 0 else total - -offset if offset < 0 else total
+        return _sum(tuple(self.terms.items()), self.offset) if self.terms else constant(self.offset)
+
+
+def _order(pair: tuple[Node, int]) -> tuple[int, bool, int, int]:
+    """Scalars come before vectors, what is added before what is subtracted, and then the largest stride first."""
+    term, coefficient = pair
+    return len(term.shape), coefficient < 0, -abs(coefficient), term.rank
+
+
+@lru_cache(maxsize=8192)
+def _sum(terms: tuple[tuple[Node, int], ...], offset: int) -> Node:
+    """The offset comes last, unless the first term is subtracted. So an unrolled loop's addresses share the rest."""
+    ordered = sorted(terms, key=_order) if len(terms) > 1 else list(terms)
+    if ordered[0][1] < 0:
+        total = constant(offset)
+    elif offset:
+        return _sum(terms, 0).apply(Op.ADD if offset > 0 else Op.SUB, abs(offset))
+    else:
+        total = _multiple(*ordered.pop(0))
+    for term, coefficient in ordered:
+        total = total.apply(Op.ADD if coefficient > 0 else Op.SUB, _multiple(term, abs(coefficient)))
+    return total
 
 
 @lru_cache(maxsize=4096)

@@ -205,7 +205,9 @@ class Node:
 
     def apply(self, op: Op, *others: Node | Number) -> Node:
         """`op(self, *others)`, where a Python number takes this node's dtype."""
-        inputs = (self, *map(self.like, others))
+        inputs: tuple[Node, ...] = (self,)
+        for other in others:
+            inputs += (other if isinstance(other, Node) else constant(other, self.dtype),)
         return Node(op, BOOL if op in COMPARISONS else self.dtype, inputs, None, self.shape or _widest(inputs))
 
     def cast(self, dtype: DType) -> Node:
@@ -315,8 +317,10 @@ def bounds_of(node: Node) -> Bounds:
     argument: Any = arg
     if type(arg) is Bounds:  # handed down from the node that this one replaced
         return arg
-    if op is Op.CONSTANT:
+    if op is _CONSTANT:
         return Bounds(argument, argument)
+    if of_two := _INTERVAL_ARITHMETIC.get(op):
+        return of_two(*node.inputs[-2].bounds, *node.inputs[-1].bounds)
     if op is Op.RANGE:
         return Bounds(0, max(argument.limit - 1, 0))
     if op is Op.VARIABLE:
@@ -327,42 +331,38 @@ def bounds_of(node: Node) -> Bounds:
     if op is Op.CAST:
         source = node.inputs[0].dtype
         return Bounds(int(source.lowest), int(source.highest)) if source.bits < 64 and not source.is_float else UNKNOWN
-    operands = [operand.bounds for operand in node.inputs if operand.dtype is INDEX]
     if op in (Op.PACK, Op.LANE):
-        return _hull(*(end for bounds in operands for end in bounds))
+        return _hull(*(end for operand in node.inputs for end in operand.bounds))
     if op is Op.NEG:
-        return Bounds(-operands[0].high, -operands[0].low)
-    if len(operands) != 2:
-        return UNKNOWN
-    (a, b), (c, d) = operands
-    match op:
-        case Op.ADD:
-            return Bounds(a + c, b + d)
-        case Op.SUB:
-            return Bounds(a - d, b - c)
-        case Op.MUL:
-            return _hull(a * c, a * d, b * c, b * d)
-        case Op.MAX:
-            return Bounds(max(a, c), max(b, d))
-        case Op.MIN:
-            return Bounds(min(a, c), min(b, d))
-        case Op.WHERE:
-            return _hull(a, b, c, d)
-        case Op.FLOOR_DIV if c > 0:
-            return _hull(a // c, a // d, b // c, b // d)
-        case Op.FLOOR_DIV | Op.TRUNC_DIV if a >= 0 and c >= 0:
-            return Bounds(0, b)
-        case Op.FLOOR_DIV | Op.TRUNC_DIV:
-            return _hull(a, b, -a, -b)
-        case Op.MOD if c >= 0:
-            return Bounds(0, max(min(b, d - 1) if a >= 0 else d - 1, 0))
-        case Op.MOD | Op.REM:
-            return _hull(c, d, -c, -d)
+        return Bounds(-node.inputs[0].bounds.high, -node.inputs[0].bounds.low)
     return UNKNOWN
 
 
 def _hull(*values: int) -> Bounds:
     return Bounds(min(values), max(values))
+
+
+def _of_quotient(a: int, b: int, c: int, d: int) -> Bounds:
+    return Bounds(0, b) if a >= 0 and c >= 0 else _hull(a, b, -a, -b)
+
+
+def _of_modulo(a: int, b: int, c: int, d: int) -> Bounds:
+    return Bounds(0, max(min(b, d - 1) if a >= 0 else d - 1, 0)) if c >= 0 else _hull(c, d, -c, -d)
+
+
+#: The bounds of an operation whose last two operands are from a to b, and from c to d.
+_INTERVAL_ARITHMETIC: dict[Op, Callable[[int, int, int, int], Bounds]] = {
+    Op.ADD: lambda a, b, c, d: Bounds(a + c, b + d),
+    Op.SUB: lambda a, b, c, d: Bounds(a - d, b - c),
+    Op.MUL: lambda a, b, c, d: _hull(a * c, a * d, b * c, b * d),
+    Op.MAX: lambda a, b, c, d: Bounds(max(a, c), max(b, d)),
+    Op.MIN: lambda a, b, c, d: Bounds(min(a, c), min(b, d)),
+    Op.WHERE: _hull,
+    Op.FLOOR_DIV: lambda a, b, c, d: _hull(a // c, a // d, b // c, b // d) if c > 0 else _of_quotient(a, b, c, d),
+    Op.TRUNC_DIV: _of_quotient,
+    Op.MOD: _of_modulo,
+    Op.REM: lambda a, b, c, d: _hull(c, d, -c, -d),
+}
 
 
 def constant(number: Number, dtype: DType = INDEX, shape: Shape = ()) -> Node:

@@ -9,15 +9,17 @@ Nodes are hash-consed, so a subexpression is rewritten once however many express
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import TypeVar
 
-from nbgrad.compile.ir.dtype import Family
+from nbgrad.compile.ir.dtype import INDEX, Family
+from nbgrad.compile.ir.linear import LinearForm, factors, linear_form
 from nbgrad.compile.ir.log import current_log
-from nbgrad.compile.ir.node import Axis, Node, walk
+from nbgrad.compile.ir.node import Axis, Node, in_order
 from nbgrad.compile.ir.op import Op
 
 Rule = Callable[[Node], Node | None]
@@ -184,30 +186,57 @@ def _loop_error(waiting: dict[Node, Rule], last: Node) -> RewriteLoop:
     )
 
 
-class Substitution:
-    """Replaces axes by expressions that do not mention them, and simplifies what changes with some rules.
+_LINEAR = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.NEG})
 
-    It never enters an expression that does not depend on those axes, which keeps unrolling cheap.
+
+class Substitution:
+    """Replaces axes by expressions that do not mention them, and simplifies what changes with some rules. With j → 3:
+
+        a[j * 4 + i] * b[i]      →      a[i + 12] * b[i]
+
+    It never enters an expression that does not depend on those axes, such as `b[i]`, which keeps unrolling cheap.
     """
 
     def __init__(self, values: Mapping[Axis, Node], then: Rules) -> None:
         self.axes = frozenset(values)
         self.simplifier = Rewriter(then, quiet=True)
         self.done = {axis.node: self.simplifier(value) for axis, value in values.items()}
+        #: A sum of indices is worked out whole, as a linear form, which is far quicker than an addition at a time.
+        self._linear = frozenset() if "collect_terms" in rules_left_out() else _LINEAR
 
     def __call__(self, root: Node) -> Node:
         done, axes, simplifier = self.done, self.axes, self.simplifier
         if root in done:
             return done[root]
-        for node in walk([root], stop=lambda node: node in done or axes.isdisjoint(node.axes)):
+        for node in in_order([root], self._operands):
             if node in done:
                 continue
             if axes.isdisjoint(node.axes):
-                done[node] = simplifier.done[node] = node
-                continue
-            rebuilt = node.with_inputs(tuple(map(done.__getitem__, node.inputs)))
-            if simplifier.log:
-                simplifier.log.carry(node, rebuilt)
-            result = done[node] = simplifier(rebuilt) if node.op in simplifier.rules.by_op else rebuilt
-            simplifier.done[result] = result
+                result = node
+            elif node.dtype is INDEX and node.op in self._linear:
+                result = self._sum(linear_form(node))
+            else:
+                result = node.with_inputs(tuple(map(done.__getitem__, node.inputs)))
+                if simplifier.log:
+                    simplifier.log.carry(node, result)
+                if node.op in simplifier.rules.by_op:
+                    result = simplifier(result)
+            done[node] = simplifier.done[result] = result
         return done[root]
+
+    def _operands(self, node: Node) -> Sequence[Node]:
+        """What has to be done before a node can be."""
+        if node in self.done or self.axes.isdisjoint(node.axes):
+            return ()
+        if node.dtype is INDEX and node.op in self._linear:
+            return [x for term in linear_form(node).terms if not self.axes.isdisjoint(term.axes) for x in factors(term)]
+        return node.inputs
+
+    def _sum(self, form: LinearForm) -> Node:
+        changing = [term for term in form.terms if not self.axes.isdisjoint(term.axes)]
+        total = LinearForm({term: times for term, times in form.terms.items() if term not in changing}, form.offset)
+        for term in changing:
+            value = reduce(LinearForm.times, [linear_form(self.done[factor]) for factor in factors(term)])
+            total = total.plus(value, form.terms[term])
+        may_join = any(term.op is Op.MOD for term in total.terms)  # see `join_quotient_and_remainder`
+        return self.simplifier(total.node) if may_join else total.node

@@ -51,6 +51,8 @@ def _protection(facts: tuple[LinearForm, ...], lane: Axis | None) -> Rules:
         usable = [fact for fact in facts if all(term.axes <= load.axes for term in fact.terms)]
         index, tests = list(load.inputs), []
         for at, (position, size) in enumerate(zip(load.inputs, array.shape, strict=True)):
+            if isinstance(size, int) and position.bounds.within(0, size):
+                continue
             last = simplify_index(index_of(size) - 1)
             may_overrun = not is_nonnegative(linear_form(last - position), usable)
             if lane in position.axes:

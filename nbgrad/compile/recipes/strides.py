@@ -76,7 +76,13 @@ def access_cost(access: Node, axis: Axis | None, lanes: int) -> float:
 
 def reading_cost(roots: Sequence[Node], axis: Axis | None, lanes: int) -> float:
     """One evaluation of some expressions, as a vector along `axis` or, with None, as scalars."""
-    return arithmetic_cost(roots) + sum(access_cost(load, axis, lanes) for load in loads_in(tuple(roots)))
+    arithmetic, loads = _arithmetic_and_loads(tuple(roots))
+    return arithmetic + sum(access_cost(load, axis, lanes) for load in loads)
+
+
+@lru_cache(maxsize=16)  # each axis in turn is tried as the vector's
+def _arithmetic_and_loads(roots: tuple[Node, ...]) -> tuple[float, list[Node]]:
+    return arithmetic_cost(roots), loads_in(roots)
 
 
 def writing_cost(stage: Stage, axis: Axis | None, lanes: int) -> float:

@@ -363,7 +363,7 @@ class Snapshot:
 
     def _enter_buffer(self, node: Reached) -> None:
         view = np.asarray(node.thing)
-        if view.dtype.hasobject or isinstance(node.thing, np.ma.MaskedArray):
+        if view.dtype.hasobject or (type(node.thing) is not np.ndarray and isinstance(node.thing, np.ma.MaskedArray)):
             self._enter_container(node, lambda array: [array.shape, *array.ravel().tolist()])
         elif self._has_room(node.name, nbytes=view.nbytes):
             contents = self._constant(objects.contents_of_buffer(view))
