@@ -518,6 +518,7 @@ class Function(Instructions):
 
     def loop(self, loop: For, start: str, stop: str) -> None:
         name = f"{loop.axis.name}.{next(self.numbers)}"
+        outside = self.freeze_invariants(loop)
         is_once = loop.stop is loop.start + 1  # as a task's loops are. LLVM would take its time over them
         if is_once or (start.isdigit() and stop.isdigit() and int(start) < int(stop)):  # it would test even this
             self.lines.append(f"  br label %{name}.loop")
@@ -530,12 +531,26 @@ class Function(Instructions):
         self.known[loop.axis.node] = f"%{name}.at"
         self.body(loop.body)
         del self.known[loop.axis.node]
+        self.known.update(outside)
         self.lines.append(f"  br label %{name}.step")
         self.label(f"{name}.step")
         self.lines.append(f"  %{name}.next = add nsw i64 %{name}.at, 1")
         goes_on = "false" if is_once else self.emit(f"icmp slt i64 %{name}.next, {stop}")
         self.lines.append(f"  br i1 {goes_on}, label %{name}.loop, label %{name}.done")
         self.label(f"{name}.done")
+
+    def freeze_invariants(self, loop: For) -> dict[Node, str]:
+        """Hide how the indices that an innermost loop takes from outside were computed. It gives their former names.
+
+        LLVM's strength reduction would try every way to regroup their terms, which is a third of its time on a matmul.
+        """
+        statements = statements_in(loop.body)
+        if any(isinstance(statement, For) for statement in statements):
+            return {}
+        used = walk([node for statement in statements for node in expressions_of(statement)], self.known.__contains__)
+        names = {x: self.known[x] for x in used if x.dtype is INDEX and x.axes and not x.shape and x in self.known}
+        self.known.update({node: self.emit(f"freeze i64 {name}") for node, name in names.items()})
+        return names
 
     def repeat(self, loop: While) -> None:
         name = f"while.{next(self.numbers)}"
