@@ -39,6 +39,8 @@ _MOST_PARTS = 64
 _FEW_PASSES = 28
 _SHORT_SUM = 4
 _NARROW = 128
+#: The cost of packing one element of a broadcast operand. Other cores read it, so it passes through the last cache.
+_GATHERING = 4
 #: Tiles waste a good part of a line that is shorter than this.
 _SHORT_LINE = 48
 #: An operand that is large and hardly reused is read this many rows at a time, and this far along them.
@@ -122,6 +124,7 @@ def _tilings(
     load, broadcast = 0 if packs else direct - 0.5, reading_cost([scalar], None, 1) - 0.5
     for at, row in reversed(list(enumerate(rows))):
         inside = tuple(rows[at + 1 :])
+        gathering = _GATHERING * points(scalar.axes.difference(around)) if _is_far_apart(scalar, stage, row) else 0
         can_join = inside and points(inside) < _MOST_ROWS and all(isinstance(axis.extent, int) for axis in inside)
         for whole in ((), inside) if can_join else ((),):
             finish = _finishing_cost(stage, column, (row, *whole)[-1], lanes)
@@ -135,6 +138,7 @@ def _tilings(
                     tiles = strips * pieces(row.limit, height) * points(rows) / row.limit / points(whole)
                     cost = tiles * (terms * step + broadcasts * count * finish + 20)
                     cost += strips * count * terms * packing if packs else 0
+                    cost += gathering
                     yield Tiling(cost, vector, scalar, column, lanes, count, row, height, whole, packs)
 
 
@@ -254,7 +258,8 @@ def contraction(draft: Draft, name: str, tiling: Tiling, row_block: int | None =
         layout = [*around, *layout] if is_shared else layout
         packed.append((_pack(draft, vector, tiling.column, layout), within))
     has_many_tiles = points([*panels, *tiles]) * points([*row_blocks, *rows]) > 16
-    if row_block is None and has_many_tiles and not is_narrow and _is_far_apart(scalar, stage, tiling):
+    is_tall = tiling.rows >= 4 and not tiling.whole
+    if row_block is None and has_many_tiles and is_tall and not is_narrow and _is_far_apart(scalar, stage, tiling.row):
         layout = [*outer, *row_blocks, *blocks, *rows, *reducing, height]
         pack = _pack(draft, scalar, tiling.row, layout)
         packed.append((pack, []))
@@ -318,9 +323,9 @@ def _are_narrow(stage: Stage, tiling: Tiling) -> bool:
     return is_short and stride(tiling.scalar_operand, tiling.row) == 1
 
 
-def _is_far_apart(scalar: Node, stage: Stage, tiling: Tiling) -> bool:
+def _is_far_apart(scalar: Node, stage: Stage, row: Axis) -> bool:
     """Whether each term of the broadcast operand is in another cache line, of which a tile uses little."""
-    if scalar.op is not Op.LOAD or tiling.rows < 4 or tiling.whole or _overlaps(scalar, list(scalar.axes)):
+    if scalar.op is not Op.LOAD or _overlaps(scalar, list(scalar.axes)):
         return False
     term = stage.axes_that_are(Role.REDUCING)[-1]
-    return stride(scalar, tiling.row) == 1 and abs(stride(scalar, term) or 0) >= 64 and term.limit >= 128
+    return stride(scalar, row) == 1 and abs(stride(scalar, term) or 0) >= 64 and term.limit >= 128
