@@ -41,6 +41,9 @@ _SHORT_SUM = 4
 _NARROW = 128
 #: The cost of packing one element of a broadcast operand. Other cores read it, so it passes through the last cache.
 _GATHERING = 4
+#: Where some rows of a tile may not exist, each of its vectors is written by way of memory, and each term is clamped.
+_TESTED_ROW, _CLAMPING = 3, 0.5
+_FEW_TERMS = 64
 #: Tiles waste a good part of a line that is shorter than this.
 _SHORT_LINE = 48
 #: An operand that is large and hardly reused is read this many rows at a time, and this far along them.
@@ -122,8 +125,11 @@ def _tilings(
     # A packed operand is also dense and aligned, which pays once it is read a few times.
     packs = (direct - 0.2) * points(rows) / 6 > packing + 1 and not _is_packed_already(stage, vector, column, lanes)
     load, broadcast = 0 if packs else direct - 0.5, reading_cost([scalar], None, 1) - 0.5
+    in_flight = _IN_FLIGHT if terms > _FEW_TERMS else _IN_FLIGHT - 1.5  # one short sum overlaps with the next
     for at, row in reversed(list(enumerate(rows))):
         inside = tuple(rows[at + 1 :])
+        has_halo = any(row in guard.condition.axes for guard in stage.guards)
+        clamping = _CLAMPING if has_halo and _slides(stage, scalar, row) else 0
         gathering = _GATHERING * points(scalar.axes.difference(around)) if _is_far_apart(scalar, stage, row) else 0
         can_join = inside and points(inside) < _MOST_ROWS and all(isinstance(axis.extent, int) for axis in inside)
         for whole in ((), inside) if can_join else ((),):
@@ -133,13 +139,21 @@ def _tilings(
                 most = min((target.registers - count - 1) // count, _MOST_ROWS) // points(whole)
                 for height in range(1, min(most, row.limit) + 1):
                     broadcasts = height * points(whole)
-                    step = max(broadcasts * count, _IN_FLIGHT, 1.1 * (broadcasts + count)) + 0.1 * (broadcasts + count)
-                    step += 0.5 + count * load + broadcasts * broadcast + _crowding(scalar, row, height, target)
+                    step = max(broadcasts * count, in_flight, 1.1 * (broadcasts + count)) + 0.1 * (broadcasts + count)
+                    step += 0.5 + count * load + broadcasts * (broadcast + clamping)
+                    step += _crowding(scalar, row, height, target)
                     tiles = strips * pieces(row.limit, height) * points(rows) / row.limit / points(whole)
-                    cost = tiles * (terms * step + broadcasts * count * finish + 20)
+                    testing = _TESTED_ROW if has_halo or row.limit % height else 0
+                    cost = tiles * (terms * step + broadcasts * count * (finish + testing) + 20)
                     cost += strips * count * terms * packing if packs else 0
                     cost += gathering
                     yield Tiling(cost, vector, scalar, column, lanes, count, row, height, whole, packs)
+
+
+def _slides(stage: Stage, scalar: Node, row: Axis) -> bool:
+    """Whether the broadcast operand is a window that moves along the rows."""
+    reducing, positions = stage.axes_that_are(Role.REDUCING), [at for x in loads_in((scalar,)) for at in x.inputs]
+    return any(row in at.axes and not at.axes.isdisjoint(reducing) for at in positions)
 
 
 def _finishing_cost(stage: Stage, column: Axis, row: Axis, lanes: int) -> float:
@@ -206,10 +220,7 @@ def contraction(draft: Draft, name: str, tiling: Tiling, row_block: int | None =
         tiles = [*(axis for axis in outer if axis not in scalar.axes), *tiles]
         outer = [axis for axis in outer if axis in scalar.axes]
     # Rows past the end of a window would have to be clamped anew for each term.
-    slides = any(
-        tiling.row in at.axes and not at.axes.isdisjoint(reducing) for x in loads_in((scalar,)) for at in x.inputs
-    )
-    rows, height = draft.split(tiling.row, tiling.rows, "clamp" if slides else "pad")
+    rows, height = draft.split(tiling.row, tiling.rows, "clamp" if _slides(stage, scalar, tiling.row) else "pad")
     rows = [*(axis for axis in parallel if is_row[axis] and axis not in (tiling.row, *tiling.whole)), *rows]
     heights = [height, *tiling.whole]
 
