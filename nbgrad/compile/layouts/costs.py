@@ -34,3 +34,10 @@ def best_tile(
         each_point = weights * (tiles + each_weight) + tiles * (inputs + outputs) * _TRANSFORM
         costs[tile] = (tile + 2) ** 2 * each_point
     return min(costs, key=costs.__getitem__)
+
+
+def integer_tiles_pay(n: Size, counts: Sequence[Size], inputs: int, outputs: int) -> bool:
+    """Whether F(2×2, 3×3) is cheaper for integers. Their products are quicker, so its transforms count for more."""
+    weights, tiles = inputs * outputs, capacity([n, *(ceiling_division(count, 2) for count in counts)])
+    each_point = weights * (tiles + _FETCH) + tiles * (inputs + outputs) * 2.5 * _TRANSFORM
+    return 16 * each_point < 9 * weights * (capacity([n, *counts]) + _FETCH / 2) - _LEAST_SAVING

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from nbgrad.compile.ir.dtype import FLOAT32
 from nbgrad.compile.ir.graph import Graph, beneath, composite_name, has_bytes, narrow_form, steady_nodes
@@ -47,13 +48,15 @@ class _Planner:
         self.target, self.allowance, self.order, self.layouts = target, allowance, walk(graph.results), Layouts()
         self.convolutions = Convolutions(graph, target, options, self.layouts, allowance)
         self.has_bytes = has_bytes(self.order)
-        self.fixed = steady_nodes(self.order, graph.weights) if self.has_bytes and options.prologue_bytes else set()
+        fixed = steady_nodes(self.order, graph.weights) if self.has_bytes and options.prologue_bytes else set()
+        of_bytes = Allowance(fixed, options.prologue_bytes)
+        self.as_integers = partial(as_integer_product, target=target, allowance=of_bytes, winograd=options.winograd)
         self.scopes = scopes_of(self.order) if any(node.op is Op.REGION for node in self.order) else {}
 
     def rewrite(self, old: Node, node: Node) -> Node:
         """`node` is `old` with its operands rewritten."""
         name = composite_name(old)
-        if name and self.has_bytes and (integer := as_integer_product(node, self.target, self.fixed)) is not None:
+        if name and self.has_bytes and (integer := self.as_integers(node)) is not None:
             equation = "(a - za)·sa @ (b - zb)·sb → (a @ b in integers, less what za and zb add)·(sa·sb)"
             record_step("integer_product", equation, node, integer)
             return self.layouts.note(integer, CHANNELS) if name == "conv" else integer

@@ -8,6 +8,7 @@ The bytes are multiplied and summed as integers, which is exact, and the scales 
 
 All of that is ordinary graph operations. So quantising an activation fuses with its copy, and the packing of a weight,
 with the sums of its columns, moves to the prologue. `recipes.dots` then finds the layout, and uses the instruction.
+Where that takes int16, a 3×3 convolution may have its sums from `winograd.integer_convolution`, which is exact too.
 """
 
 from __future__ import annotations
@@ -21,8 +22,13 @@ from nbgrad.compile.ir.instructions import Instruction
 from nbgrad.compile.ir.node import Node, constant
 from nbgrad.compile.ir.op import Op
 from nbgrad.compile.ir.size import Size, capacity, ceiling_division, largest
+from nbgrad.compile.layouts.convolutions import winograd_padding
+from nbgrad.compile.layouts.costs import integer_tiles_pay
 from nbgrad.compile.layouts.dequantizing import VIEWS, Quantized, as_quantized
 from nbgrad.compile.layouts.labelled import Labelled
+from nbgrad.compile.layouts.movement import reshape
+from nbgrad.compile.layouts.packing import Allowance
+from nbgrad.compile.layouts.winograd import integer_convolution
 from nbgrad.compile.target import Target
 
 #: Packing an operand on every launch pays only if it is read for this many rows.
@@ -33,20 +39,33 @@ _FEWEST_PRODUCTS = 1 << 15
 _MOST_TERMS = 2**31 // 255**2
 #: The columns of a panel on a GPU. Its recipe joins panels into wider tiles.
 _GPU_PANEL = 32
+#: Winograd's form holds 16 int16s for each 9 bytes of a weight.
+_WINOGRAD_GROWTH = 32 / 9
 #: The labels of j1 and k1.
 _LANE, _DEPTH = "lane", "depth"
 
 
-def as_integer_product(node: Node, target: Target, steady: Collection[Node]) -> Node | None:
-    """A composite's rewritten form, if it has one that pays. What is made of a `steady` node goes to the prologue."""
+def as_integer_product(node: Node, target: Target, allowance: Allowance, winograd: bool) -> Node | None:
+    """A composite's rewritten form, if it has one that pays. What is made of a steady node goes to the prologue."""
     dots = [dot for dot in (target.gpu.matrices if target.gpu else target.dots) if dot.c is INT32]
     if not dots or (product := _product_of(node)) is None or not product.has_plain_sums:
         return None
-    dot, vectors = dots[0], most_vectors(target)
+    dot, vectors, steady = dots[0], most_vectors(target), allowance.steady
     if target.gpu:  # whose instructions take bytes of either sign, and gain nothing for a few rows
         dtypes = product.a.values.node.dtype, product.b.values.node.dtype
-        dot, vectors, steady = next((x for x in dots if (x.a, x.b) == dtypes), dot), _GPU_PANEL // dot.columns, ()
-    return _with_dot_products(product, dot, vectors, node.dtype) if product.is_worth_packing(dot, steady) else None
+        dot, vectors, steady = next((x for x in dots if (x.a, x.b) == dtypes), dot), _GPU_PANEL // dot.columns, set()
+    if not product.is_worth_packing(dot, steady):
+        return None
+    a, b, panel = product.a, product.b, vectors * dot.columns
+    weight = beneath(b.values.node, VIEWS)
+    if winograd and _suits_winograd(node, dot, panel) and allowance.has_room(weight, _WINOGRAD_GROWTH):
+        allowance.spend(weight, _WINOGRAD_GROWTH)
+        total = _winograd_sums(product, dot, panel).cast(node.dtype)
+    else:
+        total = _direct_sums(product, dot, vectors).cast(node.dtype)
+    if scale := a.scale.apply(Op.MUL, b.scale) if a.scale and b.scale else a.scale or b.scale:
+        total = total.apply(Op.MUL, scale)
+    return total.arranged(list(product.result)).node
 
 
 def most_vectors(target: Target) -> int:
@@ -119,7 +138,25 @@ def _tap(position: str) -> str:
     return f"tap of {position}"
 
 
-def _with_dot_products(product: Product, dot: Instruction, vectors: int, dtype: DType) -> Node:
+def _suits_winograd(node: Node, dot: Instruction, panel: int) -> bool:
+    """Transformed bytes need an instruction that takes int16, and four times their sum has to fit in 32 bits."""
+    if dot.a is not INT16 or not winograd_padding(node):
+        return False
+    n, counts, inputs, outputs = node.shape[0], node.shape[3:], *map(largest, (node.inputs[0].shape[2], node.shape[2]))
+    fits = 4 * 9 * inputs <= _MOST_TERMS and inputs % dot.columns == outputs % panel == 0
+    return fits and integer_tiles_pay(n, counts, inputs, outputs)
+
+
+def _winograd_sums(product: Product, dot: Instruction, panel: int) -> Labelled:
+    image = _converted(product.a, INT16).values.arranged([*"gn", *product.slides, "c"]).stored().node
+    weight = _converted(product.b, INT16).values.arranged([*"gfc", *map(_tap, product.slides)]).node
+    image, weight = (reshape(node, *node.shape[1:]) for node in (image, weight))  # there is one group
+    before, counts = [x.before for x in product.slides.values()], [product.result[x] for x in product.slides]
+    sums = integer_convolution(image, weight, before, counts, panel, dot.depth)
+    return Labelled(reshape(sums, 1, *sums.shape), (*"gn", *product.slides, "f"))
+
+
+def _direct_sums(product: Product, dot: Instruction, vectors: int) -> Labelled:
     """Σ (a - za)·(b - zb) = Σ a·b - za·Σ b - zb·(Σ a - n·za), for n terms. It holds even where the sums wrap around."""
     # b stays in bytes even where int16 is wanted: widening it as it is read costs less than fetching it wide.
     held = product.b.values.node.dtype if dot.b is INT16 else dot.b
@@ -145,10 +182,7 @@ def _with_dot_products(product: Product, dot: Instruction, vectors: int, dtype: 
         if a.zero:
             sums = sums.apply(Op.SUB, Labelled(a.zero.node * capacity(product.terms.values()), a.zero.labels))
         total = total.apply(Op.SUB, sums.apply(Op.MUL, b.zero))
-    total = total.cast(dtype)
-    if scale := a.scale.apply(Op.MUL, b.scale) if a.scale and b.scale else a.scale or b.scale:
-        total = total.apply(Op.MUL, scale)
-    return total.arranged(list(product.result)).node
+    return total
 
 
 def _converted(operand: Quantized, dtype: DType) -> Quantized:

@@ -23,6 +23,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from nbgrad.compile.ir.combiner import SUM
+from nbgrad.compile.ir.dtype import INT32
 from nbgrad.compile.ir.graph import Contraction, Fallback, Reduction, Stacking, Strided, Window
 from nbgrad.compile.ir.node import Node, constant
 from nbgrad.compile.ir.op import Op
@@ -58,15 +59,15 @@ def _transform_patch(pairs: Pairs, d: list[Node]) -> list[Node]:
     return [first, *middle, last]
 
 
-def _evaluate(pairs: Pairs, g: list[Node]) -> list[Node]:
+def _evaluate(pairs: Pairs, g: list[Node], scale: int = 1) -> list[Node]:
     """G g: the polynomial with these coefficients at each point, over the product of its distances from the others."""
     points = [0.0, *(signed for point in pairs for signed in (point, -point))]
     values = [g[0]]
     for point in pairs:
         even, odd = (_add([g[n] * point**n for n in range(parity, len(g), 2)]) for parity in (0, 1))
         values += [even + odd, even - odd]
-    scales = [1 / math.prod(point - other for other in points if other != point) for point in points]
-    return [*map(operator.mul, values, scales), g[-1]]
+    scales = [scale / math.prod(point - other for other in points if other != point) for point in points]
+    return [*map(operator.mul, values, scales), g[-1] * scale]
 
 
 def _interpolate(pairs: Pairs, count: int, m: list[Node]) -> list[Node]:
@@ -160,6 +161,32 @@ def convolution(
     patches = reshape(_patches(padded, height, width), n, height, width, 1, 3, 3, c)
     taps = reshape(permute(weight, 0, 2, 3, 1), 1, 1, 1, f, 3, 3, c)
     return _or_direct(result, is_unsafe, _product(patches, taps))
+
+
+def integer_convolution(
+    image: Node, weight: Node, before: Sequence[int], counts: Sequence[Size], panel: int, depth: int
+) -> Node:
+    """`convolution` of int16s that came from bytes, in int32, for an instruction that sums `depth` products in a lane.
+
+    F(2×2, 3×3) divides only by 2, in G. With 2G in its place every step is exact, and gives four times the result.
+    """
+    (n, _, _, c), f, pairs = image.shape, weight.shape[0], _PAIRS[2]
+    rows, columns = (ceiling_division(count, 2) for count in counts)
+    padded, transform = _padded(image, before, (rows * 2 + 2, columns * 2 + 2)), partial(_transform_patch, pairs)
+    down = _along(_strips(padded, 4, 2), 3, transform, to=1)  # [n·rows, a, x, c]
+    v = _along(_windows(down, 2, 4, 2), 4, transform, to=2)  # [n·rows, a, b, columns, c]
+    v = reshape(permute(v, 0, 3, 1, 2, 4), n * rows, columns, 4, 4, 1, 1, c // depth, depth)
+    panels = permute(reshape(weight, f // panel, panel, c // depth, depth, 3, 3), 4, 5, 0, 2, 1, 3)
+    panels, evaluate = reshape(panels, 3, 3, f // panel, c // depth, panel * depth), partial(_evaluate, pairs, scale=2)
+    u = stored(_along(_along(panels, 0, evaluate, to=0), 1, evaluate, to=1))
+    u = permute(reshape(u, 1, 1, 4, 4, f // panel, c // depth, panel, depth), 0, 1, 2, 3, 4, 6, 5, 7)
+    products = permute(_product(v.cast(INT32), u.cast(INT32)), 0, 2, 3, 1, 4, 5, 6, 7)
+    m = reshape(_sum(Contraction, products, kept=6), n * rows, 4, 4, columns, f)
+
+    interpolate = partial(_interpolate, pairs, 2)
+    down = _along(permute(m, 0, 1, 3, 2, 4), 1, interpolate, to=1)  # [n·rows, i, columns, b, f]
+    whole = reshape(_along(down, 3, interpolate, to=3), n, rows * 2, columns * 2, f)
+    return _cropped(whole, n, *counts, f) >> 2
 
 
 def weight_gradient(image: Node, gradient: Node, before: Sequence[int], tile: int) -> Node:

@@ -16,6 +16,7 @@ from nbgrad.compile.pipeline import compile_graph
 from nbgrad.compile.recipes.draft import Draft
 from nbgrad.compile.render.machine import assembly
 from nbgrad.compile.target import TARGETS, Options
+from nbgrad.devices.cpu.device import CpuDevice
 from nbgrad.devices.cpu.host import host_target
 from nbgrad.devices.registry import KINDS, Kind
 from tests.compile.opts.test_instructions import ON_ARM
@@ -91,6 +92,79 @@ def test_integer_products_are_exact_on_this_cpu(work, seed):
     found, is_tensorized = realized(tensor)
     np.testing.assert_array_equal(found, exact)
     assert is_tensorized
+
+
+class Avx2(CpuDevice):
+    """This CPU, without any later instructions that it has."""
+
+    target = TARGETS["avx2"]
+
+
+@pytest.fixture
+def on_avx2(monkeypatch):
+    if "+avx2" not in host_target().features:
+        pytest.skip("this CPU has no AVX2")
+    monkeypatch.setitem(KINDS, "AVX", Kind(f"{__name__}:Avx2"))
+    with Context(DEV="AVX"):
+        yield
+
+
+def through_winograd(x, w, padding, centre=lambda x, w: (x, w)):
+    """The convolution of two arrays of bytes under jit, and whether it took Winograd's form."""
+    weight = Tensor(w)
+
+    @jit
+    def convolve(image):
+        image, filters = centre(image.int(), weight.int())
+        return image.conv2d(filters, padding=padding)
+
+    with capture() as report:
+        found = convolve(Tensor(x)).numpy()
+    return found, any("transformed" in launch.formula for launch in report.kernels)
+
+
+@pytest.mark.usefixtures("on_avx2")
+@pytest.mark.parametrize("seed", seeds(6))
+def test_winograds_form_is_exact_for_integers(seed, monkeypatch):
+    monkeypatch.setattr(quantized, "integer_tiles_pay", lambda *_: True)
+    operands = Operands(seed)
+    choose = operands.chance.choice
+    kinds = [choose([np.int8, np.uint8]) for _ in "xw"]
+    n, channels, filters, height, width = map(choose, ([1, 3], [16, 48], [64, 128], [3, 8, 13], [4, 7]))
+    x, w = operands.bytes(kinds[0], n, channels, height, width)[1], operands.bytes(kinds[1], filters, channels, 3, 3)[1]
+    zero, exact_zeros = choose([0, 3, 127]), operands.bytes(kinds[1], filters, 1, 1, 1)[1]
+    padding = [(choose([0, 1, 2]), choose([0, 1, 3])) for _ in "yx"]
+    x, w = x.astype(kinds[0]), w.astype(kinds[1])
+    zeros = Tensor(exact_zeros.astype(kinds[1]))
+    found, is_winograd = through_winograd(x, w, padding, lambda x, w: (x - zero, w - zeros.int()))
+    image = np.pad(x.astype(np.int64) - zero, [(0, 0), (0, 0), *padding])
+    windows = np.lib.stride_tricks.sliding_window_view(image, (3, 3), (2, 3))
+    np.testing.assert_array_equal(found, np.einsum("ncyxij,fcij->nfyx", windows, w - exact_zeros, optimize=True))
+    assert is_winograd
+
+
+@pytest.mark.usefixtures("on_avx2")
+@pytest.mark.parametrize(("channels", "is_expected"), [(912, True), (928, False)])
+def test_winograds_form_is_left_where_four_times_a_sum_could_overflow(channels, is_expected):
+    x, w = np.full((1, channels, 14, 14), 255, np.uint8), np.full((64, channels, 3, 3), 255, np.uint8)
+    found, is_winograd = through_winograd(x, w, 0)
+    np.testing.assert_array_equal(found, np.full((1, 64, 12, 12), 9 * channels * 255**2))
+    assert is_winograd == is_expected
+    with Context(WINOGRAD=0):
+        assert not through_winograd(x, w, 0)[1]
+
+
+@pytest.mark.usefixtures("on_avx2")
+def test_winograds_integers_take_images_whose_sizes_vary():
+    x, w = (Operands(0).bytes(np.int8, *shape)[1] for shape in ((4, 128, 21, 20), (128, 128, 3, 3)))
+    images, weight = Tensor(x.astype(np.int8)), Tensor(w.astype(np.int8))
+    convolve = jit(lambda n, height: images[:n, :, :height].int().conv2d(weight.int()).sum((0, 2)))
+    for n, height in ((1, 5), (3, 8)):
+        with capture() as report:
+            found = convolve(Variable("n", 1, 4).bind(n), Variable("height", 3, 21).bind(height)).numpy()
+        windows = np.lib.stride_tricks.sliding_window_view(x[:n, :, :height], (3, 3), (2, 3))
+        np.testing.assert_array_equal(found, np.einsum("ncyxij,fcij->fx", windows, w, optimize=True))
+        assert any("transformed" in launch.formula for launch in report.kernels)
 
 
 class Interpreted(Elsewhere):
