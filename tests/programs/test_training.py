@@ -58,7 +58,7 @@ def resnet(folder):
     theirs = randomised(TorchResNet(**config)).train()
     safetensors.torch.save_file(theirs.state_dict(), folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
-    return ResNet, theirs, [torch.randn(4, 3, 64, 40)], theirs
+    return ResNet, theirs, [torch.randn(8, 3, 96, 72)], theirs
 
 
 def whisper(folder):
@@ -75,7 +75,8 @@ def efficientnet(folder):
     from tests.models.diffusion import save_efficientnet
 
     theirs = save_efficientnet(folder, "efficientnet_b0").train()
-    return models.EfficientNet, theirs, [torch.randn(4, 3, 64, 40)], theirs
+    # With fewer pixels in the last batch norms, PyTorch in float32 is itself 0.2% from PyTorch in float64.
+    return models.EfficientNet, theirs, [torch.randn(8, 3, 96, 72)], theirs
 
 
 def clip(folder):
