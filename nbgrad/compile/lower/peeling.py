@@ -69,7 +69,8 @@ def _loop(loop: For, peels: int) -> Body:
             whole = _at_worst(test, loop.body)
             if whole is not None and (cut := _iterations_while(whole, loop.axis)) is not None:
                 cut = simplify_index(cut.apply(Op.MAX, loop.start).apply(Op.MIN, loop.stop))
-                main = replace(loop, stop=cut, body=_settled(map_expressions(loop.body, assuming([whole])), [test]))
+                facts = [whole, margin(loop.axis.node < cut)] if cut.is_constant else [whole]
+                main = replace(loop, stop=cut, body=_settled(map_expressions(loop.body, assuming(facts)), [test]))
                 tail = replace(loop, start=cut, body=_settled(loop.body, [test]))
                 return resolve_tails((main, tail), peels - 1)
     return (replace(loop, body=resolve_tails(loop.body, peels)),)

@@ -144,14 +144,13 @@ def _constant_lanes(offsets: Node) -> list[int] | None:
     return [form.offset + lane * next(iter(form.terms.values())) for lane in range(lanes_of(offsets))]
 
 
-def _only_lane(mask: Node) -> int | None:
-    """The lane that a mask chooses, if it is constant and chooses just one."""
+def _chosen_lanes(mask: Node) -> list[int] | None:
+    """The lanes that a mask chooses, if it is constant."""
     leaves = [node for node in walk([mask]) if node.op is Op.READ or not (node.inputs or node.is_constant)]
     if not leaves or any(leaf.op is not Op.IOTA for leaf in leaves):
         return None
     iotas = {leaf: np.arange(lanes_of(leaf), dtype=leaf.dtype.numpy) for leaf in leaves}
-    chosen = np.flatnonzero(evaluate(mask, iotas, {}))
-    return int(chosen[0]) if len(chosen) == 1 else None
+    return [int(lane) for lane in np.flatnonzero(evaluate(mask, iotas, {}))]
 
 
 class Instructions:
@@ -164,6 +163,9 @@ class Instructions:
         self.known: dict[Node, str] = {}
         self.numbers = count()
         self.pins_constants = False
+        #: A mask that is known to choose so few lanes becomes a store for each. LLVM would do that for one lane, but
+        #: with AVX-512 it forgets a truncation before it and writes too many bytes.
+        self.most_stored_apart = 1
         self.last_pinned: dict[tuple[str, int], str] = {}  # in this block
 
     def emit(self, instruction: str) -> str:
@@ -377,9 +379,9 @@ class Instructions:
 
         if mask is TRUE and not offsets:
             self.lines.append(f"  store {kind} {value}, ptr {start}, align {size}")
-        elif not offsets and lanes > 1 and (lane := _only_lane(mask)) is not None:
-            # LLVM would do this itself, but with AVX-512 it forgets a truncation before it and writes too many bytes.
-            store_lane(lane, lane)
+        elif not offsets and lanes > 1 and (chosen := _chosen_lanes(mask)) and len(chosen) <= self.most_stored_apart:
+            for lane in chosen:
+                store_lane(lane, lane)
         elif not offsets:
             self.call("void", f"masked.store.{suffix}.p0", (kind, value), ("ptr", start), *rest)
         elif mask is TRUE and (known := _constant_lanes(offsets[0])):
@@ -403,6 +405,8 @@ class Function(Instructions):
         super().__init__(declarations)
         self.register_bytes = cpu.registers * cpu.vector_bytes if cpu else math.inf
         self.scratch_bytes = self.stack_bytes = 0
+        if cpu and "+avx512f" not in cpu.features:  # AVX2's masked store takes some 20 cycles on AMD's cores
+            self.most_stored_apart = 4
         self.label(".entry")
         self.parameters(procedure)
         allocations = (statement for statement in statements_in(phase.body) if isinstance(statement, Allocate))
