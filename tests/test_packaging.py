@@ -64,6 +64,18 @@ print(*sys.modules)
     assert loaded.isdisjoint({"IPython", "ipywidgets", "matplotlib", "pygments", "jinja2", "pygraphviz"})
 
 
+def test_matplotlib_waits_for_a_chart():
+    program = """
+import sys
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+for cell in ("%load_ext nbgrad", "from nbgrad import Tensor", "%kernel Tensor([1, 2]) + 1"):
+    shell.run_cell(cell).raise_error()
+print("matplotlib" in sys.modules)
+"""
+    assert python("-c", program).split()[-1] == "False"
+
+
 def test_the_import_leaves_the_passes_for_later_and_every_public_name_is_there():
     program = """
 import sys, nbgrad

@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
@@ -32,7 +32,7 @@ from nbgrad.devices.sharding.link import Span
 from nbgrad.devices.sharding.shards import Shards
 from nbgrad.report.descriptions import Descriptions
 from nbgrad.report.origins import Provenance, UserScope
-from nbgrad.runtime.executable import Executable, Plan
+from nbgrad.runtime.executable import Executable, Plan, with_collector_paused
 from nbgrad.runtime.guest import GuestExecutable
 from nbgrad.runtime.observers import Launched, Timeline
 from nbgrad.runtime.pins import pins
@@ -261,7 +261,7 @@ class Run:
     def rewrite_log_of(self, steps: frozenset[int]) -> RewriteLog:
         """Compile the graph again, logging the graph's rewrites and those of the kernels at these steps."""
         with logging_rewrites(only=steps) as log:
-            compile_graph(self.schedule.graph, self.setup.target, self._exact_options)
+            with_collector_paused(partial(compile_graph, self.schedule.graph, self.setup.target, self._exact_options))
         return log
 
 

@@ -1,4 +1,7 @@
-"""Charts, drawn by matplotlib in greys and tones that suit a light page and a dark one."""
+"""Charts, drawn by matplotlib in greys and tones that suit a light page and a dark one.
+
+matplotlib takes half a second to import, and `%%kernel` draws no chart, so each function imports what it needs.
+"""
 
 from __future__ import annotations
 
@@ -9,20 +12,16 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any, NamedTuple
-
-import matplotlib.style
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.patches import PathPatch
-from matplotlib.path import Path
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
-from matplotlib.transforms import Bbox
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbgrad.devices.buffer import show_bytes
 from nbgrad.report.lifetimes import BufferKind, Lifetime
 from nbgrad.report.views import document as doc
 from nbgrad.report.views.document import Tone, shortened
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.ticker import FuncFormatter
 
 WIDE, HALF = 840, 410  # pixels
 _INK = Tone.GREY.solid
@@ -61,6 +60,9 @@ class _Chart:
 @contextmanager
 def _chart(description: str, width: int, height: int, left: int = 60) -> Iterator[_Chart]:
     """Axes to draw on, and afterwards their picture. Margins are fixed, since fitting them takes as long as drawing."""
+    import matplotlib.style
+    from matplotlib.figure import Figure
+
     with _lock, matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # it is the browser's fonts that draw the text
         figure, chart, svg = Figure(figsize=(width / 96, height / 96)), _Chart(), io.StringIO()
@@ -76,6 +78,9 @@ def _chart(description: str, width: int, height: int, left: int = 60) -> Iterato
 
 def _boxes(axes: Axes, boxes: Iterable[tuple[float, float, float, float]], tone: Tone, **style: Any) -> None:
     """Rectangles, each as its corner, width and height, in one path so that a thousand of them stay small."""
+    from matplotlib.patches import PathPatch
+    from matplotlib.path import Path
+
     corners = [[(x, y), (x + w, y), (x + w, y + h), (x, y + h), (x, y)] for x, y, w, h in boxes]
     if corners:
         path = Path.make_compound_path(*(Path(box, closed=True) for box in corners))
@@ -89,10 +94,14 @@ def _legend(axes: Axes, entries: Mapping[str, Tone]) -> None:
 
 
 def _ticks(show: Callable[[float], str]) -> FuncFormatter:
+    from matplotlib.ticker import FuncFormatter
+
     return FuncFormatter(lambda value, _: show(value) if value else "0")
 
 
 def _time_axis(axes: Axes, longest: float) -> None:
+    from matplotlib.ticker import MaxNLocator
+
     unit, size = ("s", 1) if longest >= 1 else ("ms", 1e-3) if longest >= 1e-3 else ("µs", 1e-6)
     axes.set_xlim(0, longest or 1e-9)
     axes.xaxis.set_major_locator(MaxNLocator(6))
@@ -100,6 +109,8 @@ def _time_axis(axes: Axes, longest: float) -> None:
 
 
 def _byte_axis(axes: Axes, most: float) -> None:
+    from matplotlib.ticker import MaxNLocator
+
     axes.set_ylim(0, max(most, 1) * 1.04)
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.yaxis.set_major_formatter(_ticks(show_bytes))
@@ -169,6 +180,8 @@ class Point(NamedTuple):
 
 
 def roofline(points: Sequence[Point], most_flops: float, most_bytes: float) -> doc.Picture:
+    from matplotlib.ticker import NullLocator
+
     ridge = most_flops / most_bytes
     low = min([ridge / 20, *(point.intensity / 2 for point in points)])
     high = max([ridge * 8, *(point.intensity * 3 for point in points)])
@@ -192,6 +205,8 @@ def roofline(points: Sequence[Point], most_flops: float, most_bytes: float) -> d
 
 def _label_points(axes: Axes, points: Sequence[Point]) -> None:
     """Label the heaviest points, each on a side where it covers no point and no other label."""
+    from matplotlib.transforms import Bbox
+
     spots = [(point.intensity, point.flops / 1e9) for point in points]
     centres = [axes.transData.transform(spot) * 72 / axes.figure.dpi for spot in spots]  # in typographic points
     radii = [2 + 5.5 * point.weight**0.5 for point in points]
@@ -218,6 +233,8 @@ def memory_chart(seconds: Sequence[float], nbytes: Sequence[int]) -> doc.Picture
 
 def attempts_chart(rates: Sequence[float], limit: float, unit: str, current: int) -> doc.Picture:
     """The speed of each attempt, the best so far, and the limit."""
+    from matplotlib.ticker import MaxNLocator
+
     with _chart("The speed of each attempt, against the limit", HALF, 210, left=52) as chart:
         axes, numbers = chart.axes, range(1, len(rates) + 1)
         _limit_line(axes, limit, "measured limit", left=0.5)
