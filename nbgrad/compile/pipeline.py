@@ -43,7 +43,7 @@ from nbgrad.compile.ir.matrix import WARP
 from nbgrad.compile.ir.node import Node, Scalar
 from nbgrad.compile.ir.op import VIEWS, WARP_BITS, Op
 from nbgrad.compile.ir.rewrite import NO_RULES, Rewriter, Rules, leaving_out
-from nbgrad.compile.layouts.plan import plan_layouts
+from nbgrad.compile.layouts.plan import has_replicated_filters, plan_layouts
 from nbgrad.compile.lower.async_copies import copies_asynchronously, select_async_copies
 from nbgrad.compile.lower.banks import spread_over_banks
 from nbgrad.compile.lower.barriers import place_barriers
@@ -419,8 +419,10 @@ def _chosen(word: str, nodes: list[Node], options: Options) -> list[Node]:
 
 def _has_layouts(graph: Graph, target: Target, options: Options) -> bool:
     """Whether there are layouts to choose. They suit vectors or tensor cores, and recipes that fuse and optimise."""
-    if graph.sharding or not (options.fuse and options.optimise):
+    if not (options.fuse and options.optimise):
         return False
+    if graph.sharding:
+        return target.dialect == "llvm" and has_replicated_filters(graph)
     names = set(map(composite_name, graph.nodes))
     if target.dialect != "llvm":
         has_matrices = target.gpu is not None and bool(target.gpu.matrices)

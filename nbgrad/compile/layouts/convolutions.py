@@ -5,10 +5,12 @@ In the composites, an image is [n, group, c, *lengths], a weight [group, f, c, *
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from nbgrad.compile.ir.graph import Composite, Graph, Strided, beneath, composite_name
+from nbgrad.compile.ir.batching import with_leading_axis
+from nbgrad.compile.ir.combiner import SUM
+from nbgrad.compile.ir.graph import Composite, Graph, Reduction, Strided, beneath, composite_name
 from nbgrad.compile.ir.log import record_step
 from nbgrad.compile.ir.node import Node, walk
 from nbgrad.compile.ir.op import Op
@@ -41,6 +43,7 @@ class Convolutions:
 
     def __init__(self, graph: Graph, target: Target, options: Options, layouts: Layouts, allowance: Allowance) -> None:
         self.target, self.options, self.layouts, self.allowance = target, options, layouts, allowance
+        self.devices = graph.sharding.devices if graph.sharding else 1
         self.chosen = {graph.nodes[at]: word for at, word in options.choices if word in ALGORITHMS}
         convolutions = [node for node in graph.nodes if composite_name(node) in ("conv", "conv_transpose")]
         images = [node.inputs[0] for node in convolutions if not _has_narrow_groups(node)]
@@ -57,7 +60,8 @@ class Convolutions:
             return None
         is_gradient, (image, other) = composite_name(old) == "conv_weight_gradient", old.inputs
         n, _, outputs, *counts = other.shape if is_gradient else old.shape
-        if not panel_width(outputs, self.target):
+        has_even_parts = self.devices == 1 or (isinstance(n, int) and n % self.devices == 0)
+        if not panel_width(outputs, self.target) or (is_gradient and not has_even_parts):
             return None
         is_kept = not is_gradient and self.allowance.has_room(other, growth=4)
         return best_tile(n, counts, image.shape[2], outputs, is_kept, self.target, self.chosen.get(old))
@@ -136,8 +140,24 @@ class Convolutions:
     def winograd_gradient(self, old: Node, node: Node) -> Node:
         (image, gradient), before, tile = node.inputs, winograd_padding(node), self.tile(old)
         assert before and tile
-        new = winograd.weight_gradient(_as_pixels(image, stored), _as_pixels(gradient, stored), before, tile)
+        compute = partial(winograd.weight_gradient, before=before, tile=tile)
+        operands = _as_pixels(image, stored), _as_pixels(gradient, stored)
+        new = compute(*operands) if self.devices == 1 else _summed_by_parts(compute, operands, self.devices)
         return _show_winograd(node, reshape(stored(new), *node.shape), tile)
+
+
+def _summed_by_parts(compute: Callable[..., Node], batches: Sequence[Node], parts: int) -> Node:
+    """A sum over a batch, as the sum of its results for equal parts of the batch.
+
+    Each device then finishes its own part. They would otherwise exchange Winograd's products, which are far larger.
+    """
+    whole = [reshape(x, parts, x.shape[0] // parts, *x.shape[1:]) for x in batches]
+    done = {Node(Op.INPUT, x.dtype, (), slot, x.shape[1:]): x for slot, x in enumerate(whole)}
+    for node in walk([result := compute(*done)]):
+        if node.inputs:
+            operands, arg = tuple(done.get(x, x) for x in node.inputs), with_leading_axis(node.op, node.arg)
+            done[node] = Node(node.op, node.dtype, operands, arg, (parts, *node.shape))
+    return Node(Op.REDUCE, result.dtype, (staged(done[result]),), Reduction(SUM, (0,)), result.shape)
 
 
 def _has_narrow_groups(convolution: Node) -> bool:

@@ -25,6 +25,8 @@ from nbgrad.compile.target import Options, Target
 def plan_layouts(graph: Graph, target: Target, options: Options) -> Graph:
     """The same graph, with the same positions."""
     begin_pass("layouts")
+    if graph.sharding:  # which has no prologue
+        options = replace(options, prologue_bytes=0)
     # A narrow or quantised weight is not packed as floats, since a copy in float32 would undo its saving.
     wide = {node.arg for node in graph.nodes if node.op is Op.INPUT and node.dtype is FLOAT32}
     steady = steady_nodes(
@@ -43,11 +45,23 @@ def plan_layouts(graph: Graph, target: Target, options: Options) -> Graph:
     return replace(graph, nodes=tuple(done.get(node, node) for node in graph.nodes))
 
 
+def has_replicated_filters(graph: Graph) -> bool:
+    """Whether a sharded graph convolves as data parallelism does. Packing a split filter would cut across its parts."""
+    assert graph.sharding
+    split: set[Node] = set()
+    for node in walk(graph.results):
+        is_split_input = node.op is Op.INPUT and graph.sharding.inputs[node.argument(int)] is not None
+        if is_split_input or (node.op is Op.SHARD and node.arg is not None) or not split.isdisjoint(node.inputs):
+            split.add(node)
+    filters = [node.inputs[1] for node in graph.nodes if composite_name(node) in ("conv", "conv_transpose")]
+    return bool(filters) and split.isdisjoint(filters)
+
+
 class _Planner:
     def __init__(self, graph: Graph, target: Target, options: Options, allowance: Allowance) -> None:
         self.target, self.allowance, self.order, self.layouts = target, allowance, walk(graph.results), Layouts()
         self.convolutions = Convolutions(graph, target, options, self.layouts, allowance)
-        self.has_bytes = has_bytes(self.order)
+        self.has_bytes = has_bytes(self.order) and not graph.sharding
         fixed = steady_nodes(self.order, graph.weights) if self.has_bytes and options.prologue_bytes else set()
         of_bytes = Allowance(fixed, options.prologue_bytes)
         self.as_integers = partial(as_integer_product, target=target, allowance=of_bytes, winograd=options.winograd)

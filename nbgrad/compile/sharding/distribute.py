@@ -15,10 +15,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nbgrad.compile.fusion.stages import Reason
-from nbgrad.compile.ir.graph import Graph, stored_form
+from nbgrad.compile.ir.graph import Fallback, Graph, Reduction, stored_form
 from nbgrad.compile.ir.log import begin_pass, current_log, record_step
 from nbgrad.compile.ir.node import Node, walk
-from nbgrad.compile.ir.op import ELEMENTWISE, Op
+from nbgrad.compile.ir.op import ELEMENTWISE, GRAPH_ONLY, Op
 from nbgrad.compile.ir.rewrite import NO_RULES, RewriteLoop, Rewriter, Rules
 from nbgrad.compile.ir.sharding import Collective, Sharding, Split
 from nbgrad.compile.rules.tensors import tensors
@@ -76,7 +76,7 @@ def distribute(
     if current_log():
         why = "Each device takes one position along the axis of devices, which its kernels see as the variable device."
         record_step("bind_device_axis", why, Graph.of(*merged), Graph.of(*bound))
-    apply(_rewritten(bound, algorithms + tensors))
+    apply(_rewritten(bound, algorithms + tensors + _for_winograd))
     causes = _causes(parts, {}) | causes
     for made in [made for made in causes if made.op is Op.COLLECTIVE and made.argument(Collective).combiner]:
         causes[made] = causes[made.inputs[0]]  # the sum, and not whatever wants its parts
@@ -100,6 +100,18 @@ def carry_device_axis(roots: Sequence[Node], sharding: Sharding) -> dict[Node, N
         return _rewritten(roots, rules)
     except RewriteLoop:  # thousands of replicated operations in a row are sliced at their end
         return _rewritten(roots, rules.without(frozenset({"split_the_operands"})))
+
+
+_for_winograd = Rules()
+
+
+@_for_winograd.rule(*GRAPH_ONLY)
+def always_compute_fallback(node: Node) -> Node | None:
+    """move(fallback(x)) → move(sum(x)), since an exchange has parted it from the `where` that could skip it"""
+    if not node.inputs or type((source := node.inputs[0]).arg) is not Fallback:
+        return None
+    total = Node(Op.REDUCE, source.dtype, source.inputs, Reduction(*source.argument(Fallback)), source.shape)
+    return node.with_inputs((total, *node.inputs[1:]))
 
 
 def _rewritten(roots: Sequence[Node], rules: Rules) -> dict[Node, Node]:

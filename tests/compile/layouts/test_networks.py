@@ -14,6 +14,7 @@ from nbgrad.compile.ir.graph import is_valid
 from nbgrad.compile.ir.node import walk
 from nbgrad.compile.layouts import costs
 from nbgrad.report.kernel_check import check_launch
+from nbgrad.report.report import record_of
 from tests.compile.running import seeds
 from tests.programs.machines import LIKE, strict
 
@@ -69,10 +70,9 @@ def random_layer(chance, channels, side):
     return ours, theirs, (channels, 1, 1)
 
 
-@pytest.mark.parametrize("seed", seeds(10))
-def test_a_random_network_and_its_gradients_are_pytorchs(seed, eager_for_winograd):
-    chance = random.Random(seed)
-    image = normal(chance.choice([1, 2, 3]), chance.choice([3, 16, 32]), *chance.choices(range(5, 19), k=2), seed=seed)
+def random_network(chance, seed, batches):
+    """Our function of an image and weights, arrays for those, the same as PyTorch's tensors, and PyTorch's result."""
+    image = normal(chance.choice(batches), chance.choice([3, 16, 32]), *chance.choices(range(5, 19), k=2), seed=seed)
     arrays, layers, theirs = [image], [], [torch.tensor(image, dtype=torch.float64, requires_grad=True)]
     expected = theirs[0]
     for _ in range(4):
@@ -82,21 +82,58 @@ def test_a_random_network_and_its_gradients_are_pytorchs(seed, eager_for_winogra
         expected = layer(expected, theirs[-1])
         layers.append(ours)
 
-    def network(x):
+    def network(x, weights):
         for layer, weight in zip(layers, weights, strict=True):
             x = layer(x, weight)
         return x
 
+    return network, arrays, theirs, expected
+
+
+def assert_near_with_gradients(found, ours, expected, theirs):
+    gradients = found.square().sum().gradient(*ours)
+    Tensor.realize(found, *gradients)
+    wanted = torch.autograd.grad(expected.square().sum(), theirs)
+    for pair in zip([found, *gradients], [expected, *wanted], strict=True):
+        assert_near(*pair, 1e-4)
+
+
+@pytest.mark.parametrize("seed", seeds(10))
+def test_a_random_network_and_its_gradients_are_pytorchs(seed, eager_for_winograd):
+    network, arrays, theirs, expected = random_network(chance := random.Random(seed), seed, [1, 2, 3])
     with Context(DEV=chance.choice(list(LIKE))):
         x, *weights = (Tensor(array, requires_grad=bool(seed % 2)) for array in arrays)
         if seed % 2:
-            gradients = (found := network(x)).square().sum().gradient(x, *weights)
-            Tensor.realize(found, *gradients)
-            for ours, wanted in zip(gradients, torch.autograd.grad(expected.square().sum(), theirs), strict=True):
-                assert_near(ours, wanted, 1e-4)
+            assert_near_with_gradients(network(x, weights), [x, *weights], expected, theirs)
         else:
-            found = jit(network)(x)
-        assert_near(found, expected, 1e-4)
+            assert_near(jit(lambda x: network(x, weights))(x), expected, 1e-4)
+
+
+@pytest.mark.parametrize("seed", seeds(4))
+def test_a_random_network_on_a_split_image_is_pytorchs(seed, eager_for_winograd):
+    network, arrays, theirs, expected = random_network(chance := random.Random(f"split {seed}"), seed, [2, 5, 6])
+    devices, axis = [f"CPU:{n}" for n in range(chance.choice([2, 3]))], chance.choice([0, 0, 1, 2, 3])
+    x, *weights = (Tensor(array).shard(devices, None if at else axis).realize() for at, array in enumerate(arrays))
+    ours = [tensor.requires_grad_() for tensor in (x, *weights)]
+    assert_near_with_gradients(network(x, weights), ours, expected, theirs)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_winograd_on_a_split_image_keeps_an_infinity_where_it_belongs(axis, eager_for_winograd):
+    image, weight, both = normal(4, 16, 9, 9), np.abs(normal(48, 16, 3, 3)), ("CPU:0", "CPU:1")
+    image[3, 5, 4, 4] = np.inf
+    x, w = Tensor(image).shard(both, axis).realize(), Tensor(weight).shard(both).realize().requires_grad_()
+    theirs = torch.tensor(weight, dtype=torch.float64, requires_grad=True)
+    expected = F.conv2d(torch.tensor(image).double(), theirs, padding=1)
+    with nbgrad.capture() as report:
+        (gradient,) = ((found := x.conv2d(w, padding=1)) * 2).sum().gradient(w)
+        Tensor.realize(found, gradient)
+    assert_near(found, expected)
+    assert_near(gradient, *torch.autograd.grad((expected * 2).sum(), theirs))
+    assert rules_in(report).count("winograd") == 2
+    if axis == 0:  # the devices exchange the gradient itself, and nothing larger
+        exchanges = record_of(report).runs[0].schedule.exchanges
+        assert list(map(str, exchanges)) == ["all_reduce of float32[48, 16, 3, 3]"]
 
 
 def convolve(image, weight, seed_of_gradient=1):
