@@ -24,7 +24,7 @@ from nbgrad.compile.ir.kernel import STATUS, Array, Kernel, Memory, Stage, loads
 from nbgrad.compile.ir.loops import Procedure, task_loop
 from nbgrad.compile.ir.node import Axis, Node, Role, walk
 from nbgrad.compile.ir.op import ELEMENTWISE, Op
-from nbgrad.compile.ir.regions import inside_bodies
+from nbgrad.compile.ir.regions import ENDLESS, inside_bodies
 from nbgrad.compile.ir.sharding import Split
 from nbgrad.compile.ir.size import Size, capacity, product
 from nbgrad.compile.memory import MemoryPlan, nbytes_of, plan_memory
@@ -277,6 +277,10 @@ class Schedule:
             else:
                 entered = (*entered, step) if step.is_entry else entered[:-1]
         return found
+
+    def trips(self, step: int) -> Size:
+        """How often one launch runs a call. A while_loop's body counts once, since only data can tell how often."""
+        return product(entry.region.length for entry in self.entries[step] if entry.region.length != ENDLESS)
 
     @cached_property
     def prepared(self) -> list[Node]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -71,16 +70,14 @@ class Costs:
         executable = launched.plan.executable
         calls, device = executable.schedule.calls, executable.device
         starts = {node for call in calls if isinstance(call.kernel.formula, Custom) for node in call.starts.values()}
-        for call, entries in zip(calls, executable.schedule.entries, strict=True):
+        for step, (call, entries) in enumerate(zip(calls, executable.schedule.entries, strict=True)):
             kernel = call.kernel
             if not call.inputs and not isinstance(kernel.formula, Custom) and starts.issuperset(call.outputs):
                 continue  # it only fills a custom kernel's blank output
             self.kernels += 1
-            lengths = [entry.region.length for entry in entries]
-            if ENDLESS in lengths and self.budgets.keys() - {"kernels"}:
+            if any(entry.region.length == ENDLESS for entry in entries) and self.budgets.keys() - {"kernels"}:
                 raise ValueError("a while_loop's trips are not known, so of the budgets only kernels can be counted.")
-            trips = math.prod(executable.measure([x for x in lengths if x != ENDLESS], launched.scalars))
-            (once,) = executable.measure([kernel.bytes], launched.scalars)
+            once, trips = executable.measure([kernel.bytes, executable.schedule.trips(step)], launched.scalars)
             self.bytes_once += once * trips
             is_counted = self.loads is not None and not kernel.binary.is_raw and not kernel.target.gpu
             self.loads = (self.loads or 0) + _loads(kernel.lowered) * trips if is_counted else None

@@ -11,7 +11,6 @@ from statistics import median
 from typing import NamedTuple
 
 from nbgrad.compile.ir.log import RewriteLog
-from nbgrad.compile.ir.regions import ENDLESS
 from nbgrad.compile.memory import nbytes_of
 from nbgrad.compile.opts.apply import show_opts
 from nbgrad.compile.render.dialects import assembly_of
@@ -156,8 +155,7 @@ class KernelLaunch:
             return 1
         if seconds := self.launch.seconds or next(iter(self.run.repeats), None):
             return seconds.trips[self.step]
-        lengths = [entry.region.length for entry in self.run.schedule.entries[self.step]]
-        return prod(self.run.measure([length for length in lengths if length != ENDLESS], self.launch.scalars))
+        return self.run.measure([self.run.schedule.trips(self.step)], self.launch.scalars)[0]
 
     @property
     def lines(self) -> tuple[SourceLine, ...]:
