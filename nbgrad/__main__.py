@@ -47,8 +47,10 @@ def _copy_reference(home: Path, folder: Path) -> None:
         return
     not_source = shutil.ignore_patterns("__pycache__", "docs", "tutorials", "notebooks")
     shutil.copytree(home / "docs", folder / "docs", copy_function=shutil.copyfile)
-    for page in (folder / "docs").glob("*.md"):  # the lessons and the notebooks are now above it
-        page.write_bytes(re.sub(rb"\]\(\.\./(?:tutorials/?|(notebooks/))", rb"](../../\1", page.read_bytes()))
+    for page in (folder / "docs").glob("*.md"):
+        # A link to anything else in the repository becomes plain text. The lessons and the notebooks are now above it.
+        text = re.sub(rb"\[([^][]*)\]\(\.\./(?!nbgrad|tutorials|notebooks)[^)]*\)", rb"\1", page.read_bytes())
+        page.write_bytes(re.sub(rb"\]\(\.\./(?:tutorials/?|(notebooks/))", rb"](../../\1", text))
     shutil.copytree(_PACKAGE, folder / "nbgrad", ignore=not_source, copy_function=shutil.copyfile)
 
 

@@ -46,6 +46,9 @@ def test_an_installed_wheel_runs_the_first_cell_with_no_compiler(tmp_path):
             r"\]\(((?:\.\./)?(?:reference|docs|nbgrad)/[^)#]+)", notebook.read_text(encoding="utf-8")
         ):
             assert (notebook.parent / link).resolve().relative_to(course) and (notebook.parent / link).is_file()
+    for page in (course / "reference" / "docs").glob("*.md"):
+        for link in re.findall(r"\]\((\.\./[^)#]*)", page.read_text(encoding="utf-8")):
+            assert (page.parent / link).exists()
     (first := course / "01_first_kernel.ipynb").write_text("my answers")
     assert f"Kept your {first}" in python("-m", "nbgrad", "tutorials", course, cwd=tmp_path, env=os.environ | bare)
     assert first.read_text() == "my answers"

@@ -20,16 +20,17 @@ Only the names in a module's `__all__`, and the public methods of those, are pro
 """
 
 
-def signature_of(member):
-    """Without annotations, or the receiver."""
-    if not callable(member):
+def signature_of(member, is_method):
+    """Without annotations, or a method's receiver."""
+    if not callable(member) or member is nbgrad.Op or member is nbgrad.dtypes:  # only their attributes are used
         return ""
     signature = inspect.signature(member)
-    kept = [one.replace(annotation=one.empty) for one in signature.parameters.values() if one.name != "self"]
+    kept = [one.replace(annotation=one.empty) for one in signature.parameters.values()]
+    kept = [one.replace(name="x") if one.name == "self" else one for one in kept if one.name != "self" or not is_method]
     return re.sub(r"<[^<>]*>", "…", str(signature.replace(parameters=kept, return_annotation=signature.empty)))
 
 
-def table(members):
+def table(members, are_methods):
     names = {}
     for name, member in members:
         names.setdefault(id(member), (member, []))[1].append(name)
@@ -37,7 +38,7 @@ def table(members):
     for member, (name, *others) in names.values():
         summary = " ".join((inspect.getdoc(member) or "").partition("\n\n")[0].split()).replace("|", r"\|")
         also = "".join(f", `{other}`" for other in others)
-        yield f"| `{name}{signature_of(member)}`{also} | {summary} |"
+        yield f"| `{name}{signature_of(member, are_methods)}`{also} | {summary} |"
 
 
 def methods(holder):
@@ -55,7 +56,8 @@ def sections():
 
 
 def page():
-    parts = ["\n".join([f"## {title}", "", *table(members)]) + "\n" for title, members in sections() if members]
+    tables = {title: table(members, title.startswith("`Tensor`")) for title, members in sections() if members}
+    parts = ["\n".join([f"## {title}", "", *rows]) + "\n" for title, rows in tables.items()]
     return "\n".join([INTRODUCTION, *parts])
 
 

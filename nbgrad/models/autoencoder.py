@@ -27,6 +27,8 @@ _EPS = 1e-6
 
 @dataclass(frozen=True, kw_only=True)
 class AutoencoderConfig(Config):
+    """The sizes of an `Autoencoder`, under the names that they have in diffusers."""
+
     in_channels: int = 3
     out_channels: int = 3
     latent_channels: int = 4

@@ -32,6 +32,8 @@ _PUBLISHED = {
 
 @dataclass(frozen=True, kw_only=True)
 class BertConfig(Config):
+    """The sizes of a `Bert`, under the names that they have in transformers."""
+
     vocab_size: int = 30522
     max_position_embeddings: int = 512
     type_vocab_size: int = 2

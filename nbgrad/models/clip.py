@@ -34,6 +34,8 @@ _SPECIAL = {"bos_token": "<|startoftext|>"} | dict.fromkeys(("eos_token", "pad_t
 
 @dataclass(frozen=True, kw_only=True)
 class CLIPTextConfig(Config):
+    """The sizes of a `CLIPText`, under the names that they have in transformers."""
+
     vocab_size: int = 49408
     max_position_embeddings: int = 77
     hidden_size: int = 512

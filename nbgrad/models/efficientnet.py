@@ -22,6 +22,8 @@ _ARCHITECTURES = {f"{port}efficientnet_b{n}": scales for port in ("", "tf_") for
 
 @dataclass(frozen=True, kw_only=True)
 class EfficientNetConfig(Config):
+    """Which `EfficientNet` to make. The architectures have timm's names."""
+
     architecture: str = "efficientnet_b0"
     num_classes: int = 1000
 

@@ -17,6 +17,8 @@ from nbgrad.tensor import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class GPT2Config(Config):
+    """The sizes of a `GPT2`, under the names that they have in transformers."""
+
     vocab_size: int = 50257
     n_positions: int = 1024
     n_embd: int = 768

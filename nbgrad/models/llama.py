@@ -24,6 +24,8 @@ from nbgrad.tensor.dtypes import DTypeLike
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaConfig(Config):
+    """The sizes of a `Llama`, under the names that they have in transformers."""
+
     vocab_size: int = 32000
     max_position_embeddings: int = 2048
     hidden_size: int = 4096

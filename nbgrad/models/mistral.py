@@ -25,6 +25,8 @@ _MATRICES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 @dataclass(frozen=True, kw_only=True)
 class MistralConfig(WindowedConfig):
+    """The sizes of a `Mistral`, under the names that they have in transformers."""
+
     max_position_embeddings: int = 131072
     intermediate_size: int = 14336
     num_key_value_heads: int | None = 8
@@ -46,6 +48,8 @@ class Mistral(Llama):
 
 @dataclass(frozen=True, kw_only=True)
 class MixtralConfig(MistralConfig):
+    """The sizes of a `Mixtral`, under the names that they have in transformers."""
+
     rms_norm_eps: float = 1e-5
     rope_theta: float = 1e6
     sliding_window: int | None = None

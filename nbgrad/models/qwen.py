@@ -17,6 +17,8 @@ from nbgrad.tensor import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen2Config(WindowedConfig):
+    """The sizes of a `Qwen2`, under the names that they have in transformers."""
+
     vocab_size: int = 151936
     max_position_embeddings: int = 32768
     intermediate_size: int = 22016
@@ -53,6 +55,8 @@ class Qwen2(Llama):
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen3Config(Qwen2Config):
+    """The sizes of a `Qwen3`, under the names that they have in transformers."""
+
     head_dim: int | None = 128
 
     fixed: ClassVar[Mapping[str, object]] = {**Qwen2Config.fixed, "model_type": "qwen3"}

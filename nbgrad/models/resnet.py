@@ -68,6 +68,8 @@ _ARCHITECTURES: dict[str, tuple[type[BasicBlock | Bottleneck], tuple[int, ...]]]
 
 @dataclass(frozen=True, kw_only=True)
 class ResNetConfig(Config):
+    """Which `ResNet` to make. The architectures have timm's names."""
+
     architecture: str = "resnet18"
     num_classes: int = 1000
     width: int = 64

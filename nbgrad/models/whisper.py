@@ -25,6 +25,8 @@ from nbgrad.tensor import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class WhisperConfig(Config):
+    """The sizes of a `Whisper`, under the names that they have in transformers."""
+
     vocab_size: int = 51865
     num_mel_bins: int = 80
     d_model: int = 384
