@@ -41,8 +41,8 @@ _SHORT_SUM = 4
 _NARROW = 128
 #: The cost of packing one element of a broadcast operand. Other cores read it, so it passes through the last cache.
 _GATHERING = 4
-#: Where some rows of a tile may not exist, each of its vectors is written by way of memory, and each term is clamped.
-_TESTED_ROW, _CLAMPING = 3, 0.5
+#: Where part of a tile may not exist, each of its vectors is written by way of memory, and a window's term is clamped.
+_TESTING, _CLAMPING = 3, 0.5
 _FEW_TERMS = 64
 #: Tiles waste a good part of a line that is shorter than this.
 _SHORT_LINE = 48
@@ -143,7 +143,7 @@ def _tilings(
                     step += 0.5 + count * load + broadcasts * (broadcast + clamping)
                     step += _crowding(scalar, row, height, target)
                     tiles = strips * pieces(row.limit, height) * points(rows) / row.limit / points(whole)
-                    testing = _TESTED_ROW if has_halo or row.limit % height else 0
+                    testing = _TESTING if has_halo or row.limit % height or column.limit % (count * lanes) else 0
                     cost = tiles * (terms * step + broadcasts * count * (finish + testing) + 20)
                     cost += strips * count * terms * packing if packs else 0
                     cost += gathering
