@@ -27,6 +27,7 @@ from nbgrad.compile.ir.size import capacity
 
 #: The most kernels that compute a transient stage: one for each of attention's three operands, and one for its mask.
 _MOST_RECOMPUTED = 4
+_LONG_VECTOR = 256
 
 
 @dataclass(eq=False)
@@ -177,7 +178,7 @@ def _reason_to_store(root: Root, readers: list[FusionGroup], is_insisted: bool, 
         )
     if root.reduce is not None and not is_insisted:
         for use, reads in _uses_of(root):
-            if use.root.contracts and reads >= 2 and use.is_in_reduction:
+            if use.is_in_reduction and reads >= 2 and (use.root.contracts or _is_read_whole(root, use.root, reads)):
                 work = f"each costs a {costs.terms_of(root.reduce)}-term reduction to recompute"
                 sentence = f"{{it}} is stored: {{reader}} reads each element {reads:.0f} times, and {work}."
                 return Reason(sentence, node, use.root.reduce)
@@ -197,6 +198,15 @@ def _reason_to_store(root: Root, readers: list[FusionGroup], is_insisted: bool, 
     if group.arguments_with(root) > most_arguments:
         return Reason("{it} is stored: the kernel of {reader} has as many arguments as it may.", node, first.node)
     return None
+
+
+def _is_read_whole(vector: Root, reader: Root, reads: float) -> bool:
+    """Whether each of many results needs all of a long vector, as in a product of a matrix and a vector.
+
+    The reader must then wait for all of it, even in one kernel. Apart, each kernel serves every layer of a network.
+    """
+    results = capacity(reader.reduce.shape) if reader.reduce is not None else 0
+    return reads >= results and min(results, capacity(vector.node.shape)) >= _LONG_VECTOR
 
 
 def _uses_of(root: Root) -> Iterator[tuple[StageUse, float]]:
