@@ -24,7 +24,7 @@ from nbgrad.compile.ir.instructions import MATRICES, Instruction, show_matrices
 from nbgrad.compile.ir.linear import LinearForm, linear_form
 from nbgrad.compile.ir.node import TRUE, ZERO, Axis, Node, Role, Scalar, in_order, points, walk
 from nbgrad.compile.ir.op import GRAPH_ONLY, Op
-from nbgrad.compile.ir.size import Shape, Symbolic, capacity, index_of
+from nbgrad.compile.ir.size import Shape, Symbolic, capacity
 
 Transform = Callable[[Node], Node]
 Index = tuple[Node, ...]
@@ -54,7 +54,8 @@ class Array(NamedTuple):
 
     def address(self, index: tuple[Node, ...]) -> Node:
         """How many elements lie before this one."""
-        return simplify_index(_row_major(self.shape, index))
+        address, is_simple = _row_major(self.shape, index)
+        return address if is_simple else simplify_index(address)
 
     @property
     def nbytes(self) -> int:
@@ -62,11 +63,13 @@ class Array(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _row_major(shape: Shape, index: tuple[Node, ...]) -> Node:
+def _row_major(shape: Shape, index: tuple[Node, ...]) -> tuple[Node, bool]:
+    """An address, and whether it is a sum of multiples of axes, which no rule could simplify."""
     address = LinearForm({})
     for position, size in zip(index, shape, strict=False):
-        address = address.times(linear_form(index_of(size))).plus(linear_form(position))
-    return address.node
+        address = address.scaled(size) if isinstance(size, int) else address.times(linear_form(size.node))
+        address = address.plus(linear_form(position))
+    return address.node, all(type(term.arg) is Axis and term.bounds.high > 0 for term in address.terms)
 
 
 #: Every launch has this word. It stays 0 unless a check fails: see `rules.checks`.

@@ -145,7 +145,7 @@ class Node:
             contents |= op.bits[dtype.family]
         for operand in inputs:
             contents |= operand.contents
-            if not operand.axes <= axes:
+            if operand.axes and not operand.axes <= axes:
                 axes = axes | operand.axes if axes else operand.axes
         node.contents = contents
         node.axes = axes.difference(arg.axes) if type(arg) is Folding else axes
