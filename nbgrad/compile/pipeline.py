@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache, partial, reduce
 
@@ -63,7 +63,7 @@ from nbgrad.compile.lower.spmd import number_threads
 from nbgrad.compile.lower.warps import accumulation, spread_over_warps
 from nbgrad.compile.opts.apply import Opt, apply_opt, parse_opts
 from nbgrad.compile.opts.axes import IllegalOpt
-from nbgrad.compile.opts.limits import arguments_to_spare, check_bindings, check_dtypes, check_memory
+from nbgrad.compile.opts.limits import arguments_to_spare, check_arguments, check_bindings, check_dtypes, check_memory
 from nbgrad.compile.recipes.choose import recipe, recipe_for_one_use
 from nbgrad.compile.render.dialects import RENDERERS
 from nbgrad.compile.rules.algebra import fma_formation
@@ -96,19 +96,23 @@ def schedule_graph(graph: Graph, target: Target, options: Options) -> Schedule:
     """The formulas that compute a graph's outputs. Each is lowered when its `kernel` is first asked for.
 
     A GPU's driver limits a kernel's arguments. Fusion cannot know how many the recipes will add, so it leaves them a
-    quarter, and the graph is fused again with more left over if that was too few.
+    quarter, and the graph is fused again with more left over if that was too few. The user's opts have no say in that,
+    since they are written for the kernels that the graph has without them.
     """
     if options.without:
         check_optional(options.without)
     if options.tf32 and target.gpu:
         target = replace(target, gpu=replace(target.gpu, rounds_to_tf32=True))
     most_arguments = target.gpu.arguments * 3 // 4 if target.gpu else sys.maxsize
+    is_trial = bool(target.gpu and options.opts)
+    usual = replace(options, opts=()) if is_trial else options
     with leaving_out(options.without):
-        schedule = _schedule(graph, target, options, most_arguments)
-        while most_arguments > _FEWEST_ARGUMENTS and not all(map(_has_room, schedule.distinct_calls)):
-            most_arguments = max(most_arguments * 2 // 3, _FEWEST_ARGUMENTS)
-            schedule = _schedule(graph, target, options, most_arguments)
-    return schedule
+        with unlogged() if is_trial else nullcontext():
+            schedule = _schedule(graph, target, usual, most_arguments)
+            while most_arguments > _FEWEST_ARGUMENTS and not all(map(_has_room, schedule.distinct_calls)):
+                most_arguments = max(most_arguments * 2 // 3, _FEWEST_ARGUMENTS)
+                schedule = _schedule(graph, target, usual, most_arguments)
+        return _schedule(graph, target, options, most_arguments) if is_trial else schedule
 
 
 def _schedule(graph: Graph, target: Target, options: Options, most_arguments: int) -> Schedule:
@@ -201,7 +205,7 @@ def _compile(formula: Kernel, target: Target, opts: tuple[Opt, ...] | None, with
         check_dtypes(formula, target)
     if isinstance(formula, Custom):
         return _compile_custom(formula, target, opts)
-    kernel = None
+    kernel, is_given = None, bool(opts)
     if opts is None:
         with unlogged(), leaving_out(frozenset()):
             opts, kernel = recipe(formula, target)
@@ -215,6 +219,8 @@ def _compile(formula: Kernel, target: Target, opts: tuple[Opt, ...] | None, with
     levels = dict(lower(kernel, target, formula.variables))
     if target.gpu:
         check_memory(levels["hoisting"], target.gpu)
+        if is_given:
+            check_arguments(levels["hoisting"], target.gpu)
     source = _render(levels["hoisting"], target)
     return CompiledKernel(target, formula, opts, kernel, levels["tails"], source, levels["hoisting"])
 

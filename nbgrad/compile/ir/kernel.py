@@ -468,7 +468,10 @@ def matrix_product(stage: Stage) -> tuple[Instruction, Node, Node]:
         dtypes = left.inputs[0].dtype, right.inputs[0].dtype, product.dtype
         if any(dtypes == (matrix.a, matrix.b, matrix.c) for matrix in MATRICES):
             left, right = left.inputs[0], right.inputs[0]
-    return find_matrix(left.dtype, right.dtype, term.limit), left, right
+    matrix = find_matrix(left.dtype, right.dtype, term.limit)
+    if (row.limit, column.limit) != (matrix.rows, matrix.columns):
+        raise InvalidProgram(f"a matrix instruction has {matrix.rows} rows and then {matrix.columns} columns")
+    return matrix, left, right
 
 
 def find_matrix(a: DType, b: DType, depth: int | None) -> Instruction:

@@ -38,6 +38,15 @@ def arguments_to_spare(procedure: Procedure, gpu: Gpu) -> int:
     return gpu.arguments - len(procedure.arrays) - len(procedure.variables) * gpu.counts_scalars
 
 
+def check_arguments(procedure: Procedure, gpu: Gpu) -> None:
+    if (spare := arguments_to_spare(procedure, gpu)) < 0:
+        names = ", ".join(array.name for array in procedure.arrays if array.memory is Memory.SCRATCH)
+        raise IllegalOpt(
+            f"cannot pass {names} from stage to stage: that makes {gpu.arguments - spare} arguments, and a kernel has "
+            f"at most {gpu.arguments}. Place a stage inside its reader, or stage fewer arrays."
+        )
+
+
 def check_bindings(kernel: Kernel, target: Target) -> None:
     missing, cure = ((Mode.CORES,), "blocks or threads") if target.gpu else ((Mode.BLOCKS, Mode.THREADS), "cores")
     if kernel.streamed and target.dialect != "llvm":

@@ -46,6 +46,12 @@ def test_each_gpu_gets_its_own_matrix_instruction(gpu, dtype, instruction, sizes
     assert f"mma_{instruction}(" in check(product(*sizes, dtype), GPUS[gpu]).source.text
 
 
+def two_products():
+    case = g.Case(0)
+    first, second = (g.matmul(case.input(7, 3), case.input(3, 5)) for _ in range(2))
+    return case.returning(first + second)
+
+
 def test_a_gpu_without_the_instruction_multiplies_in_registers():
     assert "mma" not in check(product(32, 32, 32, BFLOAT16), GPUS["sm_75"]).source.text
 
@@ -129,6 +135,13 @@ def test_a_grid_is_split_to_fit():
             case_of("softmax", (4, 9, 1)),
             "bind(i, threads) place(total, i) place(mapped, i) bind(mapped.j, threads)",
             "mapped would be shared among threads, and also computed by each in i.",
+        ),
+        ("sm_80", product(5, 37, 19), "tensorize(i, j, k) reorder(j1, i1)", "has 16 rows and then 8 columns."),
+        (
+            "wgsl",
+            two_products(),
+            "stage(a, dot.i, dot.k) stage(b, dot.k, dot.j) stage(c, i, k)",
+            "that makes 10 arguments, and a kernel has at most 8.",
         ),
     ],
 )

@@ -63,7 +63,7 @@ def random_layer(chance, channels, side):
     ours, theirs = {
         "pool": (lambda x, w: x.max_pool2d(3, 2, padding=1) * w, lambda x, w: F.max_pool2d(x, 3, 2, 1) * w),
         "norm": (lambda x, w: (x - x.mean((0, 2, 3), True) * w) * x.softmax(1),) * 2,
-        "residual": (lambda x, w: (x * w).tanh() + x.mean((2, 3), True),) * 2,
+        "residual": (lambda x, w: (x * w).asinh() + x.mean((2, 3), True),) * 2,  # tanh's slope would underflow
         "cat": (lambda x, w: x.cat(x[:, :3] * w[:3], dim=1), lambda x, w: torch.cat([x, x[:, :3] * w[:3]], 1)),
         "moved": (lambda x, w: (x.transpose(2, 3).flatten(2).cumsum(2) * w[..., 0]).reshape(x.shape),) * 2,
     }[kind]
