@@ -146,7 +146,8 @@ def _stage_operand(kernel: Kernel, array: Array, layout: list[Axis], in_bytes: b
     # A padded tile is read whole, so what lies past the end is filled with zeros.
     padding = [guard.condition for guard in guards if guard.tail is Tail.PAD and not _is_padded(kernel, operand)]
     write = Write(tile, index, all_of(padding).where(operand, 0) if padding else operand)
-    unpadded = tuple(guard for guard in guards if guard.tail is not Tail.PAD)
+    is_tested = operand in walk(guard.condition for guard in reader.guards)  # so it is read even where a guard fails
+    unpadded = tuple(guard for guard in guards if guard.tail is not Tail.PAD and not is_tested)
     draft = Stage(tile.name, tuple(map(Loop, layout)), (write,), None, unpadded)
     copies = {axis: Axis(f"{tile.name}.{_name_among(axis, layout)}", axis.extent) for axis in layout}
     producer = rename_axes(draft, copies)

@@ -150,6 +150,11 @@ def test_a_refusal_says_why(target, case, opts, message):
         compile_graph(case.graph, GPUS.get(target, TARGETS[target]), Options(opts=((0, opts),)))
 
 
+def test_what_a_guard_tests_is_staged_even_where_the_guard_fails():
+    kernel = check(case_of("scatter", (3, 13, 8)), GPUS["sm_80"], "stage(c, i)")
+    assert kernel.optimised.stages[-1].guards[0].condition.arg.name == "c_tile"
+
+
 def test_the_menu_suits_the_gpu():
     def menu(case, name):
         return show_opts(legal_opts(formula_of(case, GPUS[name]), GPUS[name]))
